@@ -1,0 +1,1 @@
+"""Viterbi and forward-backward. `reference` states what every back end must return."""

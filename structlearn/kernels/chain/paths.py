@@ -1,0 +1,181 @@
+"""The score, cost and part counts of given label paths, in a fixed number of torch calls.
+
+Nothing here reads out of bounds, whatever the labels hold.
+"""
+
+from math import inf, nan
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from structlearn.kernels.logspace import as_loss
+from structlearn.padding import PAD
+
+
+class ChainScores(NamedTuple):
+    """A batch of chains as the kernels take it. The four score tensors share one dtype."""
+
+    emissions: Tensor  # (B, T, K)
+    transitions: Tensor  # (K, K) or (B, T-1, K, K), indexed [previous, next]
+    start: Tensor  # (K,)
+    end: Tensor  # (K,)
+    mask: Tensor  # (B, T), bool
+
+
+def roles(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Which unmasked positions are first, are last, and have a predecessor: three of (B, T)."""
+    seen = mask.cumsum(1)
+    return mask & (seen == 1), mask & (seen == seen[:, -1:]), mask & (seen > 1)
+
+
+def out_of_range(labels: Tensor, mask: Tensor, num_labels: int) -> Tensor:
+    """The unmasked positions of `labels` (..., B, T) that hold no label."""
+    return mask & ((labels < 0) | (labels >= num_labels))
+
+
+def is_absent(labels: Tensor, mask: Tensor) -> Tensor:
+    """The rows of `labels` (..., B, T) that stand for "no path": -100 at every position."""
+    return ((labels == PAD) | ~mask).all(-1) & mask.any(-1)
+
+
+def _edges(labels: Tensor, mask: Tensor, num_labels: int) -> Tensor:
+    """For `labels` (B, T, N), the flat [previous, next] index of the edge into t: (B, T-1, N)."""
+    positions = torch.arange(mask.shape[1], device=mask.device)
+    latest = (positions * mask).cummax(1).values[:, :-1, None]
+    previous = labels.gather(1, latest.expand(-1, -1, labels.shape[2]))
+    return previous * num_labels + labels[:, 1:]
+
+
+def part_scores(chain: ChainScores, labels: Tensor) -> Tensor:
+    """What each position of `labels` (N, B, T) adds to its path's score: (B, T, N) float64."""
+    emissions, transitions, start, end, mask = chain
+    num_labels = emissions.shape[2]
+    first, last, linked = roles(mask)
+    paths = labels.clamp(0, num_labels - 1).permute(1, 2, 0)
+    edges = _edges(paths, mask, num_labels)
+
+    def look_up(table: Tensor, index: Tensor) -> Tensor:
+        return table.flatten().gather(0, index.flatten()).view(index.shape)
+
+    def only(parts: Tensor, used: Tensor) -> Tensor:
+        return parts.double().where(used[:, :, None], 0)
+
+    if transitions.dim() == 2:
+        moves = look_up(transitions, edges)
+    else:
+        moves = transitions.flatten(2).gather(2, edges)
+    moves = torch.cat([moves.new_zeros(paths[:, :1].shape), moves], 1)
+    boundary = only(look_up(start, paths), first) + only(look_up(end, paths), last)
+    return only(emissions.gather(2, paths), mask) + only(moves, linked) + boundary
+
+
+def path_score(chain: ChainScores, labels: Tensor) -> Tensor:
+    """The differentiable score of `labels` (..., B, T), as (..., B) float64.
+
+    An absent path scores `-inf`, and one with a label out of range scores NaN.
+    """
+    mask, num_labels = chain.mask, chain.emissions.shape[2]
+    parts = part_scores(chain, labels[None].flatten(0, -3))
+    scores = parts.sum(1).T.reshape(labels.shape[:-1])
+    scores = scores.masked_fill(out_of_range(labels, mask, num_labels).any(-1), nan)
+    return scores.masked_fill(is_absent(labels, mask), -inf)
+
+
+def path_counts(chain: ChainScores, labels: Tensor) -> list[Tensor]:
+    """How often each row of `labels` (B, T) uses each score: the gradients of `path_score`."""
+    emissions, transitions, _, _, mask = chain
+    rows, _, num_labels = emissions.shape
+    first, last, linked = roles(mask)
+    paths = labels.clamp(0, num_labels - 1)[:, :, None]
+    edges = _edges(paths, mask, num_labels)
+
+    def count(size: int, index: Tensor, used: Tensor) -> Tensor:
+        counts = emissions.new_zeros(*index.shape[:-1], size)
+        return counts.scatter_add(-1, index, used.to(emissions.dtype))
+
+    if transitions.dim() == 2:
+        moves = count(num_labels**2, edges[:, :, 0], linked[:, 1:])
+        moves = moves.view(rows, num_labels, num_labels)
+    else:
+        moves = count(num_labels**2, edges, linked[:, 1:, None]).view(transitions.shape)
+    return [
+        count(num_labels, paths, mask[:, :, None]),
+        moves,
+        count(num_labels, paths[:, :, 0], first),
+        count(num_labels, paths[:, :, 0], last),
+    ]
+
+
+def position_costs(
+    mask: Tensor, truth: Tensor, guess: Tensor, costs: Tensor | None, normalize: bool
+) -> Tensor:
+    """The float64 cost of `guess` for `truth`, position by position.
+
+    The labels must be in range. They broadcast against each other and `mask`, (..., B, T).
+    """
+    each = (truth != guess).double() if costs is None else costs[truth, guess].double()
+    each = each.where(mask, 0)
+    return each / mask.sum(-1, keepdim=True).clamp(min=1) if normalize else each
+
+
+def path_cost(
+    mask: Tensor,
+    truth: Tensor,
+    guess: Tensor,
+    num_labels: int,
+    costs: Tensor | None,
+    normalize: bool,
+) -> Tensor:
+    """Δ(truth, guess) as (..., B) float64: `inf` for an absent guess, NaN for a bad label."""
+    clamped = [labels.clamp(0, num_labels - 1) for labels in (truth, guess)]
+    cost = position_costs(mask, clamped[0], clamped[1], costs, normalize).sum(-1)
+    cost = cost.masked_fill(out_of_range(guess, mask, num_labels).any(-1), nan)
+    cost = cost.masked_fill(is_absent(guess, mask), inf)
+    return cost.masked_fill(out_of_range(truth, mask, num_labels).any(-1), nan)
+
+
+def subtract_truth(
+    chain: ChainScores, labels: Tensor, values: Tensor, gradients: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """Take the score of `labels` from `values` (B,), and their counts from any `gradients`.
+
+    The result is never negative, and is NaN where the labels are bad or forbidden.
+    """
+    values = as_loss(values - path_score(chain, labels))
+    if gradients:
+        gradients = [a - b for a, b in zip(gradients, path_counts(chain, labels), strict=True)]
+    return values, gradients
+
+
+def results(chain: ChainScores, values: Tensor, gradients: list[Tensor]) -> tuple[Tensor, ...]:
+    """What a value op returns, from `values` (B,) and its four gradients or none.
+
+    A NaN row gets NaN gradients in its own emissions and zero elsewhere, so that it shows without
+    spoiling the scores that it shares with the other rows.
+    """
+    emissions = chain.emissions
+    if not gradients:
+        return values, *[emissions.new_empty(0) for _ in range(4)]
+    bad = values.isnan()
+    gradients = [g.masked_fill(bad.view(-1, *[1] * (g.dim() - 1)), 0) for g in gradients]
+    gradients[0] = gradients[0].masked_fill((bad[:, None] & chain.mask)[:, :, None], nan)
+    return values, *[gradient.to(emissions.dtype).contiguous() for gradient in gradients]
+
+
+def margin_of(
+    chain: ChainScores,
+    labels: Tensor,
+    rival: Tensor,
+    costs: Tensor | None,
+    normalize: bool,
+    with_cost: bool,
+    need_gradients: bool,
+) -> tuple[Tensor, ...]:
+    """The results of the `margin` kernel, once its search has found `rival` (B, T)."""
+    values = path_score(chain, rival)
+    if with_cost:
+        num_labels = chain.emissions.shape[2]
+        values = values + path_cost(chain.mask, labels, rival, num_labels, costs, normalize)
+    gradients = path_counts(chain, rival) if need_gradients else []
+    return results(chain, *subtract_truth(chain, labels, values, gradients))

@@ -1,0 +1,34 @@
+"""Torch arithmetic on log scores, in which `-inf` gives zero gradients and never NaN."""
+
+from math import inf, nan
+
+import torch
+from torch import Tensor
+
+
+def logsumexp(scores: Tensor, dim: int) -> Tensor:
+    """`torch.logsumexp`, with a zero gradient where every term is `-inf`."""
+    empty = (scores == -inf).all(dim, keepdim=True)
+    return scores.masked_fill(empty, 0).logsumexp(dim).masked_fill(empty.squeeze(dim), -inf)
+
+
+def nan_if_overflowed(values: Tensor) -> Tensor:
+    """`values` with NaN for `+inf`: a row that holds either has no meaning."""
+    return values.masked_fill(values == inf, nan)
+
+
+def draw(scores: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Draw an index along the last axis, with probability softmax(scores): (..., N) to (...).
+
+    This is the Gumbel-max trick, which needs no normalising and never draws a `-inf`.
+    """
+    uniform = torch.rand(
+        scores.shape, generator=generator, dtype=torch.float64, device=scores.device
+    )
+    noise = -(-uniform.clamp(min=1e-300).log()).log()
+    return (scores + noise).argmax(-1)
+
+
+def as_loss(differences: Tensor) -> Tensor:
+    """Differences of scores as losses: never rounded below 0, and NaN unless finite."""
+    return differences.clamp(min=0).where(differences.isfinite(), nan)

@@ -1,0 +1,1 @@
+"""Structures: batches of scores over an output space. Import them from `structlearn`."""
