@@ -9,28 +9,47 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from structlearn import compat as compat
     from structlearn import errors as errors
+    from structlearn import io as io
+    from structlearn import metrics as metrics
+    from structlearn import models as models
+    from structlearn import nn as nn
+    from structlearn import solvers as solvers
     from structlearn import testing as testing
+    from structlearn.iou import box_iou as box_iou
     from structlearn.losses import crf_loss as crf_loss
     from structlearn.losses import hinge_loss as hinge_loss
     from structlearn.losses import perceptron_loss as perceptron_loss
+    from structlearn.models.inference import joint_feature as joint_feature
+    from structlearn.models.inference import predict as predict
     from structlearn.padding import pad as pad
     from structlearn.structures.base import Structure as Structure
+    from structlearn.structures.boxes import Boxes as Boxes
     from structlearn.structures.candidates import Candidates as Candidates
     from structlearn.structures.chain import Chain as Chain
+    from structlearn.structures.dependencies import Dependencies as Dependencies
+    from structlearn.structures.torch_struct import TorchStruct as TorchStruct
+    from structlearn.tasks.localizer import Localizer as Localizer
+    from structlearn.tasks.tagger import Tagger as Tagger
 
-_SUBMODULES = (
-    "errors",
-    "testing",
-)
+_SUBMODULES = ("compat", "errors", "io", "metrics", "models", "nn", "solvers", "testing")
 _HOMES = {
+    "Boxes": "structures.boxes",
     "Candidates": "structures.candidates",
     "Chain": "structures.chain",
+    "Dependencies": "structures.dependencies",
+    "Localizer": "tasks.localizer",
     "Structure": "structures.base",
+    "Tagger": "tasks.tagger",
+    "TorchStruct": "structures.torch_struct",
+    "box_iou": "iou",
     "crf_loss": "losses",
     "hinge_loss": "losses",
+    "joint_feature": "models.inference",
     "pad": "padding",
     "perceptron_loss": "losses",
+    "predict": "models.inference",
 }
 __all__ = [*_HOMES, *_SUBMODULES]
 

@@ -66,9 +66,8 @@ def define_search(
     )
 
     def search(*arguments: Any) -> Tensor:
-        result: Tensor
         if is_concrete(*arguments):
-            result = implementation(*arguments)
+            result: Tensor = implementation(*arguments)
         else:
             result = op(*[a.detach() if isinstance(a, Tensor) else a for a in arguments])
         return result
@@ -194,7 +193,7 @@ def _function(name: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
 
 def _weigh_rows(gradient: Tensor, weights: Tensor, score_dim: int) -> Tensor:
     """Scale each row of `gradient` by `weights` (B,), and add the rows up if they share a score."""
-    weighted = gradient * weights.reshape([weights.shape[0]] + [1] * (gradient.dim() - 1))
+    weighted = gradient * weights.view(-1, *[1] * (gradient.dim() - 1))
     return weighted if gradient.dim() == score_dim else weighted.sum(0)
 
 

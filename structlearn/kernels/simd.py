@@ -262,6 +262,10 @@ def exp(like: Array, x: Lanes) -> Lanes:
 
 @helper
 def padded(count: int, like: Array) -> int:
-    """`count` rounded up to whole vectors of the dtype of `like`."""
+    """`count` rounded up to whole vectors of the dtype of `like`, for the length of a row.
+
+    Rows a multiple of 512 bytes apart would crowd into a few cache sets, so they get one more.
+    """
     lanes: int = lane_count(like)
-    return (count + lanes - 1) // lanes * lanes
+    vectors = (count + lanes - 1) // lanes
+    return (vectors + 1 if vectors % 8 == 0 else vectors) * lanes

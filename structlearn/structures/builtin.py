@@ -174,6 +174,11 @@ class BuiltinStructure(Structure):
         return checked(losses, faults + self._truth_faults(y_true))
 
 
+def cast(scores: Tensor, dtype: torch.dtype) -> Tensor:
+    """`scores.to(dtype)`, which takes microseconds even when it has nothing to do."""
+    return scores if scores.dtype is dtype else scores.to(dtype)
+
+
 def entropy_of(log_partition: Tensor, parts: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
     """The log partition (B,) less the expected score; 0 for a row that has no output.
 

@@ -14,7 +14,7 @@ from structlearn.kernels.chain import ops, paths, reference
 from structlearn.kernels.chain.paths import ChainScores
 from structlearn.kernels.logspace import as_loss
 from structlearn.padding import PAD
-from structlearn.structures.builtin import BuiltinStructure, as_pytree, entropy_of
+from structlearn.structures.builtin import BuiltinStructure, as_pytree, cast, entropy_of
 from structlearn.structures.checks import (
     Fault,
     check_shape,
@@ -115,14 +115,14 @@ class Chain(BuiltinStructure):
 
     def _scores(self, dtype: torch.dtype | None = None) -> ChainScores:
         dtype = dtype or self._dtype()
-        emissions = self.emissions.to(dtype)
+        emissions = cast(self.emissions, dtype)
         if self.allowed is not None:
             emissions = emissions.where(self.allowed, -inf)
         start, end = [
-            emissions.new_zeros(emissions.shape[2]) if scores is None else scores.to(dtype)
+            emissions.new_zeros(emissions.shape[2]) if scores is None else cast(scores, dtype)
             for scores in (self.start, self.end)
         ]
-        return ChainScores(emissions, self.transitions.to(dtype), start, end, self._mask())
+        return ChainScores(emissions, cast(self.transitions, dtype), start, end, self._mask())
 
     def _cost_rule(self) -> tuple[Tensor | None, bool]:
         """The `costs` and `normalize` that kernels take."""

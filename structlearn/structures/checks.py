@@ -20,7 +20,7 @@ _DTYPES["numbers"] = _DTYPES["floats"] + _INTEGERS
 
 
 def check_tensor(name: str, value: Any, holds: str, beside: Tensor | None = None) -> None:
-    """Raise unless `value` is a dense tensor that `holds` a key of `_DTYPES`, on the same device."""
+    """Raise unless `value` is a dense tensor that `holds` a key of `_DTYPES`, on one device."""
     if not isinstance(value, Tensor):
         raise InputTypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in _DTYPES[holds]:

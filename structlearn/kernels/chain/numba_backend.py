@@ -1,6 +1,5 @@
 """The chain kernels of `reference`, compiled for the CPU: tensors in, tensors out."""
 
-from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +7,11 @@ import torch
 from torch import Tensor
 
 from structlearn.kernels.chain.numba_forward_backward import forward_backward_rows
-from structlearn.kernels.chain.numba_paths import add_path_costs, add_paths, settle
+from structlearn.kernels.chain.numba_paths import Gradients, finish_values
 from structlearn.kernels.chain.numba_viterbi import viterbi_rows
-from structlearn.kernels.compiled import Array, as_array, run_rows
+from structlearn.kernels.compiled import Array, as_array
+from structlearn.kernels.threads import run_rows
 
-_Gradients = tuple[Array, Array, Array, Array]
 _NO_LABELS = np.empty((0, 0), np.int64)
 
 
@@ -44,7 +43,7 @@ class _Arrays(NamedTuple):
     def cost_table(self, costs: Tensor | None) -> Array:
         return np.empty((0, 0), self.emissions.dtype) if costs is None else as_array(costs)
 
-    def zero_gradients(self, needed: bool) -> _Gradients:
+    def zero_gradients(self, needed: bool) -> Gradients:
         rows, size, num_labels = self.emissions.shape
         rows, dtype = rows if needed else 0, self.emissions.dtype
         return (
@@ -54,7 +53,7 @@ class _Arrays(NamedTuple):
             np.zeros((rows, num_labels), dtype),
         )
 
-    def results(self, values: Array, gradients: _Gradients, needed: bool) -> tuple[Tensor, ...]:
+    def results(self, values: Array, gradients: Gradients, needed: bool) -> tuple[Tensor, ...]:
         arrays = list(gradients) if needed else [array.reshape(0) for array in gradients]
         if needed and self.shared:
             arrays[1] = arrays[1][:, 0]
@@ -97,9 +96,10 @@ def forward_backward(
     values, gradients = np.empty(len(chain.mask)), chain.zero_gradients(need_gradients)
     work = chain.nanoseconds(60, 0.2 if need_gradients else 0.07)
     run_rows(forward_backward_rows, len(values), work, *chain, values, gradients)
-    if labels is not None:
-        add_paths(*chain, as_array(labels), -1.0, values, gradients)
-    settle(chain.mask, -inf if labels is None else 0.0, values, gradients)
+    truths = _NO_LABELS if labels is None else as_array(labels)
+    finish_values(
+        *chain, truths, _NO_LABELS, chain.cost_table(None), False, False, values, gradients
+    )
     return chain.results(values, gradients, need_gradients)
 
 
@@ -120,9 +120,5 @@ def margin(
     truths, table = as_array(labels), chain.cost_table(costs)
     rivals = chain.search(truths if with_cost else _NO_LABELS, table, normalize)
     values, gradients = np.zeros(len(truths)), chain.zero_gradients(need_gradients)
-    add_paths(*chain, rivals, 1.0, values, gradients)
-    add_paths(*chain, truths, -1.0, values, gradients)
-    if with_cost:
-        add_path_costs(chain.mask, truths, rivals, table, normalize, values)
-    settle(chain.mask, 0.0, values, gradients)
+    finish_values(*chain, truths, rivals, table, normalize, with_cost, values, gradients)
     return chain.results(values, gradients, need_gradients)

@@ -27,7 +27,8 @@ from structlearn.kernels.simd import load, multiply_add, splat, store
 _LANES = simd.VECTOR_BYTES // 8
 # Underflow takes less than K · 1e-300 from a sum, so a sum above this is still exact.
 _SAFE = 1e-250
-_CACHED_POSITIONS = 64  # transition counts are summed over this many positions at a time
+# Transition counts are summed over tiles that stay in the first-level cache.
+_TILE_POSITIONS, _TILE_LABELS = 64, 4 * _LANES
 
 
 @helper
@@ -115,14 +116,18 @@ def _scaled_backward(
         for j in range(0, width, _LANES):
             store(marginals, (t - 1, j), load(marginals, (t - 1, j)) * load(alpha, (t - 1, j)))
 
-    sums = shares[0]  # position 0 has no predecessor, so its row is free
-    for begin in range(1, length, _CACHED_POSITIONS):
-        block = shares[begin : begin + _CACHED_POSITIONS]
-        for i in range(len(factors)):
-            sum_product(alpha[begin - 1 :, i], block, sums)
-            for j in range(0, width, _LANES):
-                added = multiply_add(load(sums, j), load(factors, (i, j)), load(counts, (i, j)))
-                store(counts, (i, j), added)
+    # Position 0 has no predecessor, so its row is free to hold sums.
+    for begin in range(1, length, _TILE_POSITIONS):
+        for left in range(0, width, _TILE_LABELS):
+            tile = shares[begin : begin + _TILE_POSITIONS, left : left + _TILE_LABELS]
+            sums = shares[0, left : left + _TILE_LABELS]
+            for i in range(len(factors)):
+                sum_product(alpha[begin - 1 :, i], tile, sums)
+                for j in range(0, len(sums), _LANES):
+                    at = (i, left + j)
+                    store(
+                        counts, at, multiply_add(load(sums, j), load(factors, at), load(counts, at))
+                    )
 
 
 @helper

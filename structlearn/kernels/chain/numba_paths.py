@@ -4,9 +4,11 @@ from math import inf, isnan, nan
 
 from structlearn.kernels.compiled import Array, helper, kernel
 
+Gradients = tuple[Array, Array, Array, Array]
 
-@kernel
-def add_paths(
+
+@helper
+def _add_paths(
     emissions: Array,
     transitions: Array,
     shared: bool,
@@ -16,7 +18,7 @@ def add_paths(
     labels: Array,
     sign: float,
     values: Array,
-    gradients: tuple[Array, Array, Array, Array],
+    gradients: Gradients,
 ) -> None:
     """Add `sign` times each path's score to `values` (B,), and its counts to any `gradients`.
 
@@ -53,8 +55,8 @@ def add_paths(
         values[row] += sign * score if -inf < score < inf else nan
 
 
-@kernel
-def add_path_costs(
+@helper
+def _add_costs(
     mask: Array, truths: Array, guesses: Array, costs: Array, normalize: bool, values: Array
 ) -> None:
     """Add Δ to `values` (B,). Rows that are not NaN already must hold labels in range."""
@@ -77,18 +79,48 @@ def label_cost(costs: Array, truth: int, guess: int) -> float:
     return float(costs[truth, guess])
 
 
-@kernel
-def settle(
-    mask: Array, floor: float, values: Array, gradients: tuple[Array, Array, Array, Array]
-) -> None:
+@helper
+def _settle(mask: Array, floor: float, values: Array, gradients: Gradients) -> None:
     """Raise `values` to `floor`, and give NaN rows the gradients that `paths.results` describes."""
     of_emissions, of_transitions, of_start, of_end = gradients
     for row in range(len(values)):
         if values[row] < floor:
             values[row] = floor
         if isnan(values[row]) and len(of_emissions):
-            of_transitions[row].fill(0)
-            of_start[row].fill(0)
-            of_end[row].fill(0)
-            for t in range(mask.shape[1]):
-                of_emissions[row, t].fill(nan if mask[row, t] else 0.0)
+            for j in range(of_start.shape[1]):
+                of_start[row, j] = of_end[row, j] = 0
+                for t in range(mask.shape[1]):
+                    of_emissions[row, t, j] = nan if mask[row, t] else 0
+                for slot in range(of_transitions.shape[1]):
+                    for i in range(of_start.shape[1]):
+                        of_transitions[row, slot, i, j] = 0
+
+
+@kernel
+def finish_values(
+    emissions: Array,
+    transitions: Array,
+    shared: bool,
+    start: Array,
+    end: Array,
+    mask: Array,
+    truths: Array,
+    rivals: Array,
+    costs: Array,
+    normalize: bool,
+    with_cost: bool,
+    values: Array,
+    gradients: Gradients,
+) -> None:
+    """Turn `values` (B,) and `gradients` into a value op's results.
+
+    Adds the paths `rivals` and subtracts the paths `truths`, each (B, T) or empty.
+    """
+    for labels, sign in ((rivals, 1.0), (truths, -1.0)):
+        if len(labels):
+            _add_paths(
+                emissions, transitions, shared, start, end, mask, labels, sign, values, gradients
+            )
+    if with_cost:
+        _add_costs(mask, truths, rivals, costs, normalize, values)
+    _settle(mask, 0.0 if len(truths) else -inf, values, gradients)

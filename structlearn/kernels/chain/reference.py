@@ -108,8 +108,8 @@ def forward_backward(
 ) -> tuple[Tensor, ...]:
     """The log partition and the marginals; given `labels`, the CRF loss and its gradients.
 
-    A row with no path gives `-inf` and zero gradients. A bad row gives NaN, and so does a loss whose
-    labels are forbidden; see `paths.results`. Autograd can differentiate every result.
+    A row with no path gives `-inf` and zero gradients. A bad row gives NaN, and so does a loss
+    whose labels are forbidden; see `paths.results`. Autograd can differentiate every result.
     """
     chain = ChainScores(emissions, transitions, start, end, mask)
     lattice = _Lattice(chain)

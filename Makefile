@@ -1,0 +1,32 @@
+# `make demo` and `make test` each make their own virtual environment.
+PYTHON ?= python3
+# The torch to install, for example TORCH=torch==2.13.0.
+TORCH ?= torch
+
+.PHONY: demo test lint clean
+
+demo: .venv-demo/installed
+	.venv-demo/bin/structlearn demo
+
+# One thread per test process: torch's idle threads spin, and would starve the other processes.
+test: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install -q "$(TORCH)" -e .
+	touch $@
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install -q "$(TORCH)" -e ".[dev]"
+	touch $@
+
+# Removes the compiled kernels.
+clean:
+	find structlearn -name '*.nb[ci]' -delete
