@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from structlearn import nn as nn
     from structlearn import solvers as solvers
     from structlearn import testing as testing
+    from structlearn.constraints import Constraints as Constraints
     from structlearn.iou import box_iou as box_iou
     from structlearn.losses import crf_loss as crf_loss
     from structlearn.losses import hinge_loss as hinge_loss
@@ -38,6 +39,7 @@ _HOMES = {
     "Boxes": "structures.boxes",
     "Candidates": "structures.candidates",
     "Chain": "structures.chain",
+    "Constraints": "constraints",
     "Dependencies": "structures.dependencies",
     "Localizer": "tasks.localizer",
     "Structure": "structures.base",

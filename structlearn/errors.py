@@ -1,6 +1,7 @@
 """The errors and warnings that structlearn raises."""
 
 import os
+from typing import Any
 
 
 class StructlearnError(Exception):
@@ -17,6 +18,10 @@ class InputTypeError(StructlearnError, TypeError):
 
 class NotSupportedError(StructlearnError, NotImplementedError):
     """A structure does not offer this search."""
+
+
+class NotFittedError(InputError, AttributeError):
+    """A tagger or localiser is used before `fit` or `load`."""
 
 
 class BackendError(InputError):
@@ -45,3 +50,11 @@ class DataWarning(StructlearnWarning):
 
 class ConvergenceWarning(StructlearnWarning):
     """A solver reached a limit before it reached its tolerance."""
+
+
+class TrainingInterrupted(KeyboardInterrupt):
+    """Ctrl-C ended a fit. The model holds the best weights so far, which `result` describes."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__(result)
+        self.result = result

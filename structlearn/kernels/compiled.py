@@ -4,11 +4,13 @@ Numba checks only a kernel's own file against its disk cache. After editing a `h
 in other files call, run `make clean`.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core import event
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -17,6 +19,26 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # No fastmath: it assumes that there are no infinities.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+class _Announcer(event.Listener):  # type: ignore[misc]
+    """Logs the first compilation of one of our kernels, which would otherwise look like a hang."""
+
+    announced = False
+
+    def on_start(self, started: Any) -> None:
+        ours = started.data["dispatcher"].py_func.__module__.startswith("structlearn.")
+        if ours and not self.announced:
+            self.announced = True
+            logging.getLogger("structlearn").info(
+                "compiling kernels; later runs load them from disk"
+            )
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())
 
 
 def kernel(function: _Function) -> _Function:

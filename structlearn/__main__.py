@@ -1,0 +1,7 @@
+"""`python -m structlearn`."""
+
+import sys
+
+from structlearn.cli import main
+
+sys.exit(main())

@@ -1,0 +1,56 @@
+"""The command line: arguments in, text out. Commands import torch only once they run."""
+
+import argparse
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from structlearn import __version__
+from structlearn.cli import box, demo, doctor, tag
+from structlearn.cli.common import describe_error, say
+from structlearn.errors import StructlearnError
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="structlearn", description="Train and run taggers and object localisers."
+    )
+    parser.add_argument("--version", action="version", version=f"structlearn {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (demo, tag, box, doctor):
+        module.register(commands)
+    arguments = parser.parse_args(argv)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    log = logging.getLogger("structlearn")
+    log.setLevel(logging.INFO)
+    log.addHandler(handler := _Notes())
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: say(f"warning: {message}")
+            status: int = arguments.run(arguments) or 0
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        return _PIPE_CLOSED
+    except (StructlearnError, OSError, MemoryError) as error:
+        say(f"error: {describe_error(error)}")
+        return 1
+    except KeyboardInterrupt:
+        say("interrupted")
+        return _INTERRUPTED
+    finally:
+        log.removeHandler(handler)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())

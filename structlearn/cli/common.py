@@ -1,0 +1,99 @@
+"""Options and messages that several commands share.
+
+A command's module has `register(commands)`, which adds parsers whose default `run` takes the parsed
+arguments and may return an exit status.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from structlearn.errors import InputError, TrainingInterrupted
+
+if TYPE_CHECKING:
+    Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
+else:
+    Commands = Any
+
+
+def say(message: str) -> None:
+    """Write one line to standard error, above any progress bar."""
+    from tqdm import tqdm
+
+    tqdm.write(f"structlearn: {message}", file=sys.stderr)
+
+
+def describe_error(error: BaseException) -> str:
+    """An error as one line, starting with the file if it concerns one."""
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{os.fsdecode(error.filename)}: {error.strerror}"
+    return "out of memory" if isinstance(error, MemoryError) else " ".join(str(error).splitlines())
+
+
+def add_command(
+    commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], int | None]
+) -> argparse.ArgumentParser:
+    """Add a command that calls `run`."""
+    parser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_device_option(parser: argparse.ArgumentParser) -> None:
+    """Add `--device`."""
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, cuda:N or auto")
+
+
+def add_encoding_option(parser: argparse.ArgumentParser) -> None:
+    """Add `--encoding`."""
+    parser.add_argument("--encoding", help="of files without a byte-order mark (default: UTF-8)")
+
+
+def add_training_options(parser: argparse.ArgumentParser, solvers: Iterable[str]) -> None:
+    """Add what every `train` takes. `training_settings` and `train_and_save` read it."""
+    parser.add_argument("-o", "--output", required=True, metavar="MODEL", help="the file to write")
+    parser.add_argument("--solver", choices=list(solvers), help="the training algorithm")
+    parser.add_argument("-C", "--C", type=float, help="the weight of the summed losses")
+    parser.add_argument("--tol", type=float, help="stop at this relative duality gap")
+    parser.add_argument("--max-passes", type=int, metavar="N", help="stop after N passes")
+    parser.add_argument("--max-seconds", type=float, metavar="S", help="stop after S seconds")
+    parser.add_argument("--seed", type=int, help="fixes the order of the examples (default: 0)")
+    parser.add_argument("--checkpoint", metavar="FILE", help="keep the solver's state in FILE")
+    parser.add_argument("--resume", action="store_true", help="go on from the --checkpoint")
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress bar")
+    add_device_option(parser)
+
+
+def training_settings(arguments: argparse.Namespace, *more: str) -> dict[str, Any]:
+    """The estimator's arguments that were given: those of `add_training_options`, and `more`."""
+    names = ("solver", "C", "tol", "max_passes", "max_seconds", "seed", "device", *more)
+    given = {name: getattr(arguments, name) for name in names}
+    return {k: v for k, v in given.items() if v is not None} | {"progress": not arguments.quiet}
+
+
+def check_outputs(arguments: argparse.Namespace, *inputs: str | None) -> None:
+    """Refuse, before any work, a model or checkpoint path that is unwritable or is an input."""
+    from structlearn.io.output import check_writable
+
+    if arguments.resume and not arguments.checkpoint:
+        raise InputError("--resume needs --checkpoint FILE")
+    taken = {os.path.realpath(path) for path in inputs if path}
+    for path in [arguments.output, *filter(None, [arguments.checkpoint])]:
+        if os.path.realpath(path) in taken:
+            raise InputError(f"{path}: writing here would destroy another file of this command")
+        taken.add(os.path.realpath(path))
+        check_writable(path)
+
+
+def train_and_save(arguments: argparse.Namespace, estimator: Any, *data: Any, **more: Any) -> None:
+    """Fit and save. After Ctrl-C the best model so far is saved, and the interrupt goes on."""
+    try:
+        estimator.fit(*data, checkpoint=arguments.checkpoint, resume=arguments.resume, **more)
+    except TrainingInterrupted:
+        estimator.save(arguments.output)
+        say(f"saved the best model so far to {arguments.output}")
+        raise
+    estimator.save(arguments.output)
+    say(f"saved {arguments.output}")

@@ -1,0 +1,65 @@
+"""Writes files so that a kill or a full disk leaves the old one whole."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from structlearn.io.text import PathLike
+
+
+def check_writable(path: PathLike) -> None:
+    """Raise now the `OSError` that `atomic_write(path)` would raise after hours of work."""
+    if not _is_stream(path):
+        with _draft_of(path):
+            pass
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    """Open a new file that takes the place of `path` if the block ends without an error.
+
+    Links are followed and permissions are kept. A pipe or a device is written directly.
+    """
+    if _is_stream(path):
+        with open(path, "wb") as stream:
+            yield stream
+        return
+    target = Path(os.path.realpath(path))
+    with _draft_of(path) as draft:
+        with open(draft, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+
+
+def _is_stream(path: PathLike) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
+@contextmanager
+def _draft_of(path: PathLike) -> Iterator[Path]:
+    """An empty file beside `path`, removed afterwards. Errors about it name `path` instead."""
+    target = Path(os.path.realpath(path))
+    draft = target.parent / f".{target.name[:40]}.{secrets.token_hex(4)}.tmp"
+    if target.is_dir() or os.fspath(path).endswith(os.sep):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
+    try:
+        draft.touch(exist_ok=False)
+        try:
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        if error.filename is None or os.fspath(error.filename) == os.fspath(draft):
+            error.filename = os.fspath(path)
+        raise

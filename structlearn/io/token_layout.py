@@ -1,0 +1,156 @@
+"""Works out from its first lines how a token file is laid out."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+from structlearn.errors import InputError
+
+FORMATS = ("auto", "conllu", "columns", "text")
+CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+CONLLU_ID = re.compile(r"[0-9]{1,9}([-.][0-9]{1,9})?")
+DOCUMENT_START = "-DOCSTART-"
+
+_WORD_HEADERS = {"word", "words", "token", "tokens", "form"}
+_LABEL_HEADERS = {"label", "labels", "tag", "tags", "pos", "upos", "xpos", "ner", "entity", "chunk"}
+_SETTING = re.compile(r"# ?[\w.]+( id)? = ")
+_SPACES = re.compile("[ \t]+")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to split a token file's lines. Columns count from 0 here."""
+
+    format: str  # "conllu", "columns" or "text"
+    separator: str = " "  # " " stands for any run of spaces and tabs
+    width: int = 1
+    word_column: int = 0
+    names: tuple[str, ...] = ()  # of the columns, in lower case, where they have any
+
+    def split(self, line: str) -> list[str]:
+        """The fields of a line, without spaces around them or empty ones beyond the width."""
+        if self.separator == " ":
+            return _SPACES.split(line.strip(" \t"))
+        fields = line.split("\t") if self.separator == "\t" else _split_quoted(line, self.separator)
+        if " " in line:
+            fields = [field.strip(" ") for field in fields]
+        while len(fields) > self.width and not fields[-1]:
+            fields.pop()
+        return fields
+
+    def is_blank(self, line: str) -> bool:
+        """Whether a line holds only separators and white space."""
+        return not line.replace(self.separator, "").strip()
+
+    def is_comment(self, line: str) -> bool:
+        """Whether a line is a comment. It is a word, such as a hashtag, if it can be one."""
+        if not line.lstrip(' "').startswith("#"):
+            return False
+        if self.word_column > 0 or _SETTING.match(line):
+            return True
+        if self.width == 1:
+            return " " in line.strip()
+        fields = self.split(line)
+        return len(fields) != self.width or not fields[-1] or fields[0].startswith("# ")
+
+    def is_header(self, fields: Sequence[str]) -> bool:
+        """Whether these fields are the names of the columns."""
+        return tuple(field.lower() for field in fields) == self.names
+
+    def column(self, name: str | int) -> int:
+        """The column with this name, or with this number counting from 1."""
+        text = str(name).strip().lower()
+        if text in self.names:
+            return self.names.index(text)
+        if text.isdecimal() and 1 <= int(text) <= self.width:
+            return int(text) - 1
+        known = "".join(f", {name}" for name in self.names)
+        raise InputError(f"there is no column {name!r}: the columns are 1 to {self.width}{known}")
+
+
+def _split_quoted(line: str, separator: str) -> list[str]:
+    try:
+        fields = next(csv.reader([line], delimiter=separator, strict=True))
+    except csv.Error:  # a quotation mark that is a word
+        return line.split(separator)
+    # The separator as a word, typed without quotation marks.
+    return [separator, *fields[2:]] if fields[:2] == ["", ""] else fields
+
+
+def detect_layout(
+    name: str, lines: Sequence[str], format: str, labels: Collection[str] | None
+) -> Layout:
+    """The layout of the file `name` that starts with `lines`.
+
+    A file can be plain text only if `labels`, those of the model that will tag it, are given.
+    """
+    if format not in FORMATS:
+        raise InputError(f"format must be one of {', '.join(FORMATS)}, got {format!r}")
+    lines = [line for line in lines if not line.startswith(DOCUMENT_START)]
+    filled = [line for line in lines if line.strip()]
+    data = [line for line in filled if not line.lstrip(' "').startswith("#")] or filled
+    layout = Layout("columns", _detect_separator(data))
+    rows = [layout.split(line) for line in data if not layout.is_blank(line)]
+    width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 1
+
+    numbered = sum(bool(CONLLU_ID.fullmatch(row[0])) for row in rows) > len(rows) / 2
+    named = name.lower().removesuffix(".gz").endswith(".conllu")
+    if format == "conllu" or (format == "auto" and (named or (numbered and width == 10))):
+        return Layout("conllu", layout.separator if width == 10 else "\t", 10, 1, CONLLU_COLUMNS)
+    may_be_text = format == "auto" and labels is not None and layout.separator != "\t"
+    if format == "text" or (may_be_text and _is_text(lines, rows, width, labels or ())):
+        return Layout("text")
+
+    first = next(([field.lower() for field in row] for row in rows if len(row) == width), [])
+    if _WORD_HEADERS.intersection(first) and _LABEL_HEADERS.intersection(first):
+        word_column = next(i for i, name in enumerate(first) if name in _WORD_HEADERS)
+        return Layout("columns", layout.separator, width, word_column, tuple(first))
+    has_index = numbered and width > (2 if labels is None else 1) and _counts_up(rows)
+    return Layout("columns", layout.separator, width, int(has_index))
+
+
+def _detect_separator(lines: Sequence[str]) -> str:
+    def share(separator: str) -> float:
+        return sum(separator in line.strip(" \t") for line in lines) / max(len(lines), 1)
+
+    if share("\t") > 0.5:  # with a few lines typed with spaces, unless some word holds one
+        tabbed = [line for line in lines if "\t" in line]
+        mixed = len(tabbed) < len(lines) and not any(" " in line.strip() for line in tabbed)
+        return " " if mixed else "\t"
+    for separator in ";,|":
+        # Prose has commas too, but with a space after them.
+        if share(separator) > 0.9 and share(" ") < max(0.5, share(separator + " ")) + 1e-9:
+            return separator
+    return " "
+
+
+def _counts_up(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether the first column numbers the tokens of each sentence."""
+    numbers = [int(row[0]) for row in rows if row[0].isdecimal() and len(row[0]) < 10]
+    steps = [after == before + 1 for before, after in pairwise(numbers)]
+    restarts = [after <= 1 for after in numbers[1:]]
+    return any(steps) and sum(map(max, steps, restarts)) > 0.9 * len(steps)
+
+
+def _is_text(
+    lines: Sequence[str], rows: Sequence[Sequence[str]], width: int, labels: Collection[str]
+) -> bool:
+    """Whether the lines are sentences, rather than tokens with their columns."""
+    regular = [row for row in rows if len(row) == width]
+    if len(regular) <= 0.9 * len(rows):
+        return True
+    if width == 1:
+        return False
+    for column in range(1, width):
+        cells = [row[column] for row in regular]
+        # Some labels, such as ".", are words as well.
+        known = [cell == "_" or (cell in labels and cell != cell.swapcase()) for cell in cells]
+        if sum(known) > len(cells) / 2:
+            return False
+    blocks = [
+        len(list(block)) for filled, block in groupby(lines, lambda s: bool(s.strip())) if filled
+    ]
+    return not (len(rows) >= 10 and 1 < len(blocks) < len(rows) / 2)
