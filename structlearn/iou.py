@@ -1,0 +1,78 @@
+"""Intersection over union. A box is x1, y1, x2, y2, half-open, so its width is x2 - x1."""
+
+from math import nan
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from structlearn.errors import InputError, InputTypeError
+
+BOX_RULE = "a box is x1, y1, x2, y2, all finite, with x1 < x2 and y1 < y2"
+
+
+def box_iou(a: Any, b: Any, *, validate: bool = True) -> Tensor:
+    """The IoU of boxes (..., 4) and (..., 4), whose leading axes broadcast. Differentiable.
+
+    `box_iou(a[:, None], b)` compares every pair. The result is float64 if either argument is, and
+    float32 otherwise.
+
+    Args:
+        a, b: tensors, arrays or lists of x1, y1, x2, y2.
+        validate: whether an empty or non-finite box is an error. If not, and in a compiled graph,
+            it gives NaN.
+    """
+    device = next((boxes.device for boxes in (a, b) if isinstance(boxes, Tensor)), None)
+    a, b = as_boxes(a, "a", device), as_boxes(b, "b", device)
+    if a.device != b.device:
+        raise InputError(f"a is on {a.device}, but b is on {b.device}")
+    for first, second in zip(a.shape[::-1], b.shape[::-1], strict=False):
+        if first != second and first != 1 and second != 1:
+            raise InputError(
+                f"boxes of shapes {tuple(a.shape)} and {tuple(b.shape)} do not broadcast; "
+                "box_iou(a[:, None], b) compares every pair"
+            )
+    if validate and not torch.compiler.is_compiling() and not a.is_meta:
+        _check_boxes(a, "a")
+        _check_boxes(b, "b")
+    dtype = torch.float64 if torch.float64 in (a.dtype, b.dtype) else torch.float32
+    iou = unchecked_iou(a.to(dtype), b.to(dtype))
+    return iou.masked_fill(is_malformed(a) | is_malformed(b), nan)
+
+
+def as_boxes(boxes: Any, name: str, device: torch.device | None = None) -> Tensor:
+    """`boxes` as a tensor (..., 4) of real numbers. What is no tensor yet is put on `device`."""
+    if not isinstance(boxes, Tensor):
+        try:
+            boxes = torch.as_tensor(boxes, device=device)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputTypeError(f"{name} must hold numbers, got {boxes!r:.60}") from error
+    assert isinstance(boxes, Tensor)
+    if boxes.dtype is torch.bool or boxes.is_complex():
+        raise InputTypeError(f"{name} must hold real numbers, got {boxes.dtype}")
+    if boxes.dim() == 0 or boxes.shape[-1] != 4:
+        raise InputError(f"{name} must have shape (..., 4), got {tuple(boxes.shape)}")
+    return boxes
+
+
+def is_malformed(boxes: Tensor) -> Tensor:
+    """Which boxes are empty or not finite: (..., 4) to (...)."""
+    return ~((boxes[..., :2] < boxes[..., 2:]).all(-1) & boxes.isfinite().all(-1))
+
+
+def unchecked_iou(a: Tensor, b: Tensor) -> Tensor:
+    """`box_iou` of well-formed floating-point boxes, in their dtype."""
+    shared = _area((a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).clamp(min=0))
+    return shared / (_area(a[..., 2:] - a[..., :2]) - shared + _area(b[..., 2:] - b[..., :2]))
+
+
+def _area(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]
+
+
+def _check_boxes(boxes: Tensor, name: str) -> None:
+    malformed = is_malformed(boxes)
+    if malformed.any():
+        index = malformed.nonzero()[0].tolist()
+        place = f"{name}{index} (row {index[-1]})" if index else name
+        raise InputError(f"{place} is {boxes[tuple(index)].tolist()}, but {BOX_RULE}")

@@ -1,0 +1,211 @@
+"""Every box of a score map."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from math import inf, nan
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from structlearn.errors import InputError, InputTypeError
+from structlearn.iou import BOX_RULE, as_boxes, is_malformed, unchecked_iou
+from structlearn.kernels.backends import Backend, check_backend
+from structlearn.kernels.boxes import grid, ops
+from structlearn.kernels.boxes.grid import Maps
+from structlearn.padding import PAD
+from structlearn.structures.builtin import BuiltinStructure, as_pytree, cast, entropy_of
+from structlearn.structures.checks import Fault, check_shape, check_tensor, checked
+
+Numbers = Tensor | Sequence[float] | Sequence[Sequence[float]]
+
+
+@as_pytree
+@dataclass(eq=False)
+class Boxes(BuiltinStructure):
+    """Scores for all the boxes of B maps. An output is (B, 4): x1, y1, x2, y2 in cells, half-open.
+
+    A box scores the sum of the cells that it covers, plus the score of its size. A score of `-inf`
+    forbids a cell or a size. The marginals are (B, H, W), the chance that each cell is covered.
+
+    Args:
+        cells: (B, H, W).
+        size_scores: (H, W) or (B, H, W). A box h cells high and w wide gets [h-1, w-1].
+        shapes: (B, 2) integers, each map's own height and width. A map lies in the top left corner
+            of `cells`, and nothing beyond it is read.
+        costs: a number that multiplies 1 − IoU.
+        backend: "auto", "torch", "numba" or "triton". A named back end runs or raises.
+        validate: whether to check values. If not, a row with a bad box or shape gives NaN.
+    """
+
+    cells: Tensor
+    _: KW_ONLY
+    size_scores: Tensor | None = None
+    shapes: Tensor | None = None
+    costs: float = 1.0
+    backend: Backend = "auto"
+    validate: bool = True
+
+    def __post_init__(self) -> None:
+        check_backend(self.backend)
+        check_tensor("cells", self.cells, "floats")
+        shape = self.cells.shape
+        if len(shape) != 3 or shape[1] == 0 or shape[2] == 0:
+            raise InputError(f"cells must have shape (B, H, W) with H, W ≥ 1, got {tuple(shape)}")
+        if self.size_scores is not None:
+            self._check("size_scores", self.size_scores, "floats", shape[1:], shape)
+        if self.shapes is not None:
+            self._check("shapes", self.shapes, "integers", (shape[0], 2))
+        check_cost_scale(self.costs)
+
+    def _check(self, name: str, value: Tensor, holds: str, *shapes: tuple[int, ...]) -> None:
+        check_tensor(name, value, holds, self.cells)
+        check_shape(name, value, shapes, "cells", self.cells)
+
+    def from_pixels(self, xyxy: Numbers, image_sizes: Numbers) -> Tensor:
+        """The grid boxes of highest IoU with boxes in pixels: (..., B, 4) to (..., B, 4) int64.
+
+        Each map is taken to span its whole image, and the scores play no part.
+
+        Args:
+            xyxy: x1, y1, x2, y2 in pixels. A box may reach beyond its image, but must overlap it;
+                with `validate=False`, one that does not gives -100.
+            image_sizes: height and width in pixels, (B, 2), or (2,) for all rows.
+        """
+        xyxy = as_boxes(xyxy, "xyxy", self.cells.device)
+        self._check("xyxy", xyxy, "numbers", (*xyxy.shape[:-2], self.cells.shape[0], 4))
+        pixels, cells, faults = self._extents(image_sizes)
+        exact = xyxy.detach().double() * cells / pixels
+        # IoU rises as any one edge nears the true edge, so each is rounded either down or up.
+        choices = torch.arange(16, device=exact.device)[:, None]
+        upward = (choices >> torch.arange(4, device=exact.device)) % 2 == 1
+        near = exact[..., None, :]
+        options = near.ceil().where(upward, near.floor()).clamp(min=0).minimum(cells[:, None])
+        best, choice = unchecked_iou(options, near).masked_fill(is_malformed(options), 0).max(-1)
+        boxes = options.gather(-2, choice[..., None, None].expand_as(near))[..., 0, :]
+        missed = ~(best > 0) | is_malformed(exact)
+        boxes = boxes.masked_fill(missed[..., None], PAD).long()
+        if not self.validate:
+            return boxes
+        stem = _place("xyxy", xyxy) + " is {value}, "
+        faults += [
+            Fault(is_malformed(xyxy), xyxy, stem + "but " + BOX_RULE),
+            Fault(missed, xyxy, stem + "which is outside its image (sizes are height, width)"),
+        ]
+        return checked(boxes, self._setting_faults() + faults)
+
+    def to_pixels(self, y: Tensor, image_sizes: Numbers) -> Tensor:
+        """Grid boxes (..., B, 4) as x1, y1, x2, y2 in pixels, in floats. An absent box gives NaN.
+
+        `image_sizes` is as in `from_pixels`.
+        """
+        y = self._output(y, "y", leading=True)
+        pixels, cells, faults = self._extents(image_sizes)
+        boxes = (y * pixels / cells).to(self._dtype())
+        boxes = boxes.masked_fill(grid.is_misplaced(y, self._shapes())[..., None], nan)
+        if not self.validate:
+            return boxes
+        return checked(boxes, self._setting_faults() + faults + self._output_faults(y, "y", True))
+
+    def _extents(self, image_sizes: Numbers) -> tuple[Tensor, Tensor, list[Fault]]:
+        """Width, height, width, height in pixels and in cells, (B, 4) float64, and any faults."""
+        if not isinstance(image_sizes, Tensor):
+            try:
+                image_sizes = torch.as_tensor(image_sizes, device=self.cells.device)
+            except (TypeError, ValueError, RuntimeError) as error:
+                problem = f"image_sizes must hold heights and widths, got {image_sizes!r:.60}"
+                raise InputTypeError(problem) from error
+        self._check("image_sizes", image_sizes, "numbers", (self.cells.shape[0], 2), (2,))
+        wrong = ~((image_sizes > 0) & image_sizes.isfinite())
+        message = "image_sizes[{index}] is {value}, but a height or width is finite and positive"
+        sizes = image_sizes.detach().double().masked_fill(wrong, nan)
+        pixels, cells = torch.stack(torch.broadcast_tensors(sizes, self._shapes().double()))
+        return (
+            pixels.flip(1).repeat(1, 2),
+            cells.flip(1).repeat(1, 2),
+            [Fault(wrong, image_sizes, message)],
+        )
+
+    def _tensors(self) -> Iterable[Tensor | None]:
+        return self.cells, self.size_scores
+
+    def _output_shape(self) -> tuple[int, ...]:
+        return self.cells.shape[0], 4
+
+    def _shapes(self) -> Tensor:
+        if self.shapes is not None:
+            return self.shapes.long()
+        rows, height, width = self.cells.shape
+        sides = [self.cells.new_full((rows,), side, dtype=torch.int64) for side in (height, width)]
+        return torch.stack(sides, 1)
+
+    def _maps(self, dtype: torch.dtype | None = None) -> Maps:
+        cells, sizes = cast(self.cells, dtype or self._dtype()), self.size_scores
+        sizes = cells.new_zeros(0, 0) if sizes is None else cast(sizes, cells.dtype)
+        return Maps(cells, sizes, self._shapes())
+
+    def _score(self, y: Tensor) -> Tensor:
+        return grid.box_score(self._maps(), y)
+
+    def _cost(self, y_true: Tensor, y: Tensor) -> Tensor:
+        return grid.box_cost(self._shapes(), y_true, y, float(self.costs))
+
+    def _search(self, y_true: Tensor | None) -> Tensor:
+        return ops.best_box(*self._maps(), y_true, float(self.costs), self.backend)
+
+    def _log_partition(self) -> Tensor:
+        return ops.log_partition(*self._maps(), self.backend)[0]
+
+    def _marginals(self) -> Tensor:
+        return ops.log_partition(*self._maps(), self.backend, need_gradients=True)[1]
+
+    def _entropy(self) -> Tensor:
+        maps = self._maps(torch.float64)
+        total, *marginals = ops.log_partition(*maps, self.backend, need_gradients=True)
+        return entropy_of(total, zip(maps[:2], marginals, strict=True))
+
+    def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
+        shape, device = (n, self.cells.shape[0]), self.cells.device
+        uniforms = torch.rand(shape, generator=generator, dtype=torch.float64, device=device)
+        return ops.sample(*self._maps(), uniforms, self.backend)
+
+    def _topk(self, k: int) -> tuple[Tensor, Tensor]:
+        maps = self._maps()
+        boxes = ops.top_boxes(*maps, k, self.backend)
+        return boxes, grid.box_score(maps, boxes).masked_fill(grid.is_bad(maps), nan)
+
+    def _margin_loss(self, y_true: Tensor, with_cost: bool) -> Tensor:
+        y_true = self._output(y_true, "y")
+        losses = ops.margin(*self._maps(), y_true, float(self.costs), with_cost, self.backend)
+        return self._checked_loss(losses[0], y_true)
+
+    def _setting_faults(self) -> list[Fault]:
+        if self.shapes is None:
+            return []
+        message = "shapes[{index}] is {value}, but a map is at least 1×1 and no larger than cells"
+        return [Fault(grid.is_misshapen(self.cells, self._shapes()), self.shapes, message)]
+
+    def _output_faults(self, y: Tensor, name: str, may_be_absent: bool) -> list[Fault]:
+        shapes = self._shapes()
+        wrong = grid.is_misplaced(y, shapes)
+        message = (
+            " is [{value[0]}, {value[1]}, {value[2]}, {value[3]}], but a box is x1, y1, x2, y2 in "
+            "cells, with 0 ≤ x1 < x2 ≤ {value[5]} and 0 ≤ y1 < y2 ≤ {value[4]}"
+        )
+        shown = torch.cat([y, shapes.expand(*y.shape[:-1], 2)], -1)
+        wrong = wrong & ~grid.is_absent(y) if may_be_absent else wrong
+        return [Fault(wrong, shown, _place(name, y) + message)]
+
+
+def _place(name: str, boxes: Tensor) -> str:
+    """The start of a fault's message about one of `boxes` (..., B, 4)."""
+    return name + "[{index}] (row {" + str(boxes.dim() - 2) + "})"
+
+
+def check_cost_scale(costs: float) -> None:
+    """Raise unless `costs` is a number that may multiply 1 − IoU."""
+    if isinstance(costs, bool) or not isinstance(costs, (float, int, Real)):
+        kind = type(costs).__name__
+        raise InputTypeError(f"costs must be a number that multiplies 1 − IoU, got {kind}")
+    if not 0 <= costs < inf:
+        raise InputError(f"costs must be finite and ≥ 0, got {costs}")
