@@ -165,9 +165,8 @@ class Boxes(BuiltinStructure):
         return entropy_of(total, zip(maps[:2], marginals, strict=True))
 
     def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
-        shape, device = (n, self.cells.shape[0]), self.cells.device
-        uniforms = torch.rand(shape, generator=generator, dtype=torch.float64, device=device)
-        return ops.sample(*self._maps(), uniforms, self.backend)
+        uniforms = self.cells.new_empty((n, self.cells.shape[0]), dtype=torch.float64)
+        return ops.sample(*self._maps(), uniforms.uniform_(generator=generator), self.backend)
 
     def _topk(self, k: int) -> tuple[Tensor, Tensor]:
         maps = self._maps()
