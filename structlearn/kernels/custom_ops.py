@@ -7,17 +7,22 @@ An op's arguments are its kernel's, then `backend`. On ordinary tensors a call s
 which would cost more than a small search does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
 
 from structlearn.kernels.backends import run_kernel
+from structlearn.kernels.derivatives import refuse_forward_mode, second_order, weigh_rows
 
 _LIBRARY = torch.library.Library("structlearn", "DEF")
 _ORDINARY = (Tensor, torch.nn.Parameter)
+# From a value op's inputs and what flows into its gradient outputs, to what flows into its scores.
+_Curvature = Callable[[Sequence[Any], Sequence[Tensor | None]], Sequence[Tensor]]
 
 
 def is_concrete(*arguments: object) -> bool:
@@ -35,6 +40,11 @@ def is_concrete(*arguments: object) -> bool:
     return True
 
 
+def is_exporting_onnx() -> bool:
+    """Whether `torch.onnx.export` is tracing the call. It cannot translate custom ops."""
+    return torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()
+
+
 def register_op(
     name: str, schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]
 ) -> Callable[..., Any]:
@@ -43,6 +53,7 @@ def register_op(
     _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
     torch.library.register_fake(f"structlearn::{name}", fake, lib=_LIBRARY)
     op: Callable[..., Any] = getattr(torch.ops.structlearn, name).default
+    torch.library.register_vmap(op, partial(_map_in_turn, op), lib=_LIBRARY)
     return op
 
 
@@ -69,7 +80,7 @@ def define_search(
         if is_concrete(*arguments):
             result: Tensor = implementation(*arguments)
         else:
-            result = op(*[a.detach() if isinstance(a, Tensor) else a for a in arguments])
+            result = op(*_detached(arguments))
         return result
 
     return search
@@ -113,7 +124,9 @@ def define_value_op(
         tensors = [value if isinstance(value, Tensor) else None for value in inputs]
         ctx.save_for_backward(*output[1:], *tensors)
 
-    def backward(ctx: Any, upstream: Tensor | None, *upstream_of_gradients: Tensor | None) -> Any:
+    def backward(
+        curvature: _Curvature, ctx: Any, upstream: Tensor | None, *of_gradients: Tensor | None
+    ) -> Any:
         saved = ctx.saved_tensors
         gradients, tensors = saved[:num_scores], saved[num_scores:]
         *inputs, had_gradients, backend = [
@@ -127,12 +140,12 @@ def define_value_op(
                 gradients = call(*inputs, backend, need_gradients=True)[1:]
             weights = upstream.to(gradients[0].dtype)
             for index in wanted:
-                results[index] = _weigh_rows(gradients[index], weights, inputs[index].dim())
-        if had_gradients and not piecewise_linear:
-            terms = _second_order(family, kernel, inputs, wanted, upstream_of_gradients)
-            for index, term in terms.items():
+                results[index] = weigh_rows(gradients[index], weights, inputs[index].dim())
+        if had_gradients and not piecewise_linear and any(g is not None for g in of_gradients):
+            terms = curvature(inputs, of_gradients)
+            for index in wanted:
                 first_order = results[index]
-                results[index] = term if first_order is None else first_order + term
+                results[index] = terms[index] if first_order is None else first_order + terms[index]
         return tuple(results)
 
     name = f"{family}_{kernel}"
@@ -141,11 +154,14 @@ def define_value_op(
     op = register_op(
         name,
         f"({parameters}, bool need_gradients, str backend) -> ({returns})",
-        implementation,
-        fake,
+        _reverse_mode_only(implementation),
+        _reverse_mode_only(fake),
     )
+    reference = partial(run_kernel, family, kernel, "torch")
+    plain = partial(second_order, reference, functional=False)
+    traceable = plain if piecewise_linear else _opaque(name, parameters, num_scores, reference)
     torch.library.register_autograd(
-        f"structlearn::{name}", backward, setup_context=setup_context, lib=_LIBRARY
+        op, partial(backward, traceable), setup_context=setup_context, lib=_LIBRARY
     )
 
     def forward_eagerly(ctx: Any, *inputs: Any) -> Any:
@@ -153,11 +169,14 @@ def define_value_op(
         setup_context(ctx, inputs, output)
         return output
 
-    # torch.func needs a separate setup_context, which makes every call inspect a signature. Neither
-    # function has a forward-mode rule, so `jvp` raises where the bare op would silently give zero.
-    eager = _function(name, forward=forward_eagerly, backward=backward)
+    eager = _function(name, forward=forward_eagerly, backward=partial(backward, plain))
+    # torch.func needs a separate setup_context, which makes every call inspect a signature.
     transformable = _function(
-        name, forward=lambda *inputs: op(*inputs), setup_context=setup_context, backward=backward
+        name,
+        forward=lambda *inputs: op(*inputs),
+        setup_context=setup_context,
+        backward=partial(backward, partial(second_order, reference, functional=True)),
+        jvp=refuse_forward_mode,
     )
 
     def call(*arguments: Any, need_gradients: bool = False) -> tuple[Tensor, ...]:
@@ -183,47 +202,60 @@ def _implementation(family: str, kernel: str) -> Callable[..., Any]:
     return implementation
 
 
+def _reverse_mode_only(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, for the bare op in a compiled or exported graph, which would drop tangents."""
+
+    def guarded(*arguments: Any) -> Any:
+        if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
+            refuse_forward_mode()
+        return function(*arguments)
+
+    return guarded
+
+
+def _opaque(
+    name: str, parameters: str, num_scores: int, reference: Callable[..., Any]
+) -> _Curvature:
+    """The second-order term as an op: a compiler would unroll the reference for each length."""
+
+    def implementation(*arguments: Any) -> list[Tensor]:
+        terms = second_order(reference, arguments[:-1], arguments[-1], functional=True)
+        return [term.clone(memory_format=torch.contiguous_format) for term in terms]
+
+    op = register_op(
+        f"{name}_second_order",
+        f"({parameters}, Tensor?[] upstream) -> Tensor[]",
+        _reverse_mode_only(implementation),
+        lambda *arguments: [scores.new_empty(scores.shape) for scores in arguments[:num_scores]],
+    )
+
+    def curvature(inputs: Sequence[Any], upstream: Sequence[Tensor | None]) -> Sequence[Tensor]:
+        if torch.is_grad_enabled():  # a third derivative may follow
+            return second_order(reference, inputs, upstream, functional=False)
+        terms: list[Tensor] = op(*_detached(inputs), _detached(upstream))
+        return terms
+
+    return curvature
+
+
+def _detached(arguments: Sequence[Any]) -> list[Any]:
+    return [value.detach() if isinstance(value, Tensor) else value for value in arguments]
+
+
 def _function(name: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
     """The `apply` of a new autograd function, whose nodes are named after the op."""
-    members = {key: staticmethod(method) for key, method in methods.items()}
+    members = {"generate_vmap_rule": True} | {k: staticmethod(v) for k, v in methods.items()}
     function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), members)
     apply: Callable[..., Any] = function.apply
     return apply
 
 
-def _weigh_rows(gradient: Tensor, weights: Tensor, score_dim: int) -> Tensor:
-    """Scale each row of `gradient` by `weights` (B,), and add the rows up if they share a score."""
-    weighted = gradient * weights.view(-1, *[1] * (gradient.dim() - 1))
-    return weighted if gradient.dim() == score_dim else weighted.sum(0)
+def _map_in_turn(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any) -> tuple[Any, Any]:
+    """An op's rule for `vmap`: one call for each slice."""
 
+    def pick(index: int, value: Any, axis: int | None) -> Any:
+        return value if axis is None else value.select(axis, index)
 
-def _second_order(
-    family: str,
-    kernel: str,
-    inputs: list[Any],
-    wanted: list[int],
-    upstream: tuple[Tensor | None, ...],
-) -> dict[int, Tensor]:
-    """What flows back through an op's gradient outputs into the `wanted` scores."""
-    if all(weights is None for weights in upstream):
-        return {}
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh views keep the arguments apart when one tensor is passed twice.
-        inputs = [value.view_as(value) if i in wanted else value for i, value in enumerate(inputs)]
-        gradients = run_kernel(family, kernel, "torch", *inputs, True)[1:]
-    used = [
-        (gradient, weights)
-        for gradient, weights in zip(gradients, upstream, strict=True)
-        if weights is not None and gradient.requires_grad
-    ]
-    if not used:
-        return {}
-    terms = torch.autograd.grad(
-        [gradient for gradient, _ in used],
-        [inputs[index] for index in wanted],
-        [weights for _, weights in used],
-        create_graph=create_graph,
-        materialize_grads=True,
-    )
-    return dict(zip(wanted, terms, strict=True))
+    slices = [pytree.tree_map(partial(pick, i), arguments, axes) for i in range(info.batch_size)]
+    results = pytree.tree_map(lambda *parts: torch.stack(parts), *[op(*each) for each in slices])
+    return results, pytree.tree_map(lambda _: 0, results)

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterable
-from math import inf, isnan
+from math import inf, isnan, nan
 from typing import Any, TypeVar
 
 import torch
@@ -169,8 +169,12 @@ class BuiltinStructure(Structure):
         if not self.validate:
             return losses
         faults = self._setting_faults()
-        if not faults and is_concrete(losses) and not any(map(isnan, losses.tolist())):
-            return losses
+        if is_concrete(losses):  # the true outputs need a look only if some loss is NaN
+            signs = losses
+            for fault in faults:
+                signs = signs.detach().masked_fill(fault.where.any(), nan)
+            if not any(map(isnan, signs.tolist())) and (len(signs) or not faults):
+                return losses
         return checked(losses, faults + self._truth_faults(y_true))
 
 

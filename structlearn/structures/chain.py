@@ -10,8 +10,9 @@ from torch import Tensor
 
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend, check_backend
-from structlearn.kernels.chain import ops, paths, reference
+from structlearn.kernels.chain import ops, paths, reference, scanned
 from structlearn.kernels.chain.paths import ChainScores
+from structlearn.kernels.custom_ops import is_exporting_onnx
 from structlearn.kernels.logspace import as_loss
 from structlearn.padding import PAD
 from structlearn.structures.builtin import BuiltinStructure, as_pytree, cast, entropy_of
@@ -146,6 +147,8 @@ class Chain(BuiltinStructure):
         return paths.path_cost(self._mask(), y_true, y, self.emissions.shape[2], *self._cost_rule())
 
     def _search(self, y_true: Tensor | None) -> Tensor:
+        if y_true is None and is_exporting_onnx():
+            return scanned.viterbi(self._scores())
         rule = (None, False) if y_true is None else self._cost_rule()
         return ops.viterbi(*self._scores(), y_true, *rule, self.backend)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from structlearn.errors import InputError, InputTypeError
-from structlearn.kernels.custom_ops import is_concrete, register_op
+from structlearn.kernels.custom_ops import is_concrete, is_exporting_onnx, register_op
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _DTYPES = {
@@ -84,7 +84,7 @@ def cost_faults(costs: Tensor, on_truth: Tensor | None) -> list[Fault]:
 
 def checked(result: Tensor, faults: list[Fault]) -> Tensor:
     """`result`, after raising `InputError` for the first of `faults` found. One host sync."""
-    if not faults:
+    if not faults or is_exporting_onnx():  # an ONNX graph cannot raise
         return result
     places = [fault.where for fault in faults]
     shown = [fault.shown.detach() for fault in faults]

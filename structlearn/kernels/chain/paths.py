@@ -40,11 +40,13 @@ def is_absent(labels: Tensor, mask: Tensor) -> Tensor:
 
 
 def _edges(labels: Tensor, mask: Tensor, num_labels: int) -> Tensor:
-    """For `labels` (B, T, N), the flat [previous, next] index of the edge into t: (B, T-1, N)."""
+    """For `labels` (B, T, N), the flat [previous, next] index of the edge into t: (B, T, N).
+
+    Position 0 has no edge, but keeps its slot: an axis of T-1 would need its own graph at T = 2.
+    """
     positions = torch.arange(mask.shape[1], device=mask.device)
-    latest = (positions * mask).cummax(1).values[:, :-1, None]
-    previous = labels.gather(1, latest.expand(-1, -1, labels.shape[2]))
-    return previous * num_labels + labels[:, 1:]
+    latest = (positions * mask).cummax(1).values.index_select(1, (positions - 1).clamp(min=0))
+    return labels.gather(1, latest[:, :, None].expand_as(labels)) * num_labels + labels
 
 
 def part_scores(chain: ChainScores, labels: Tensor) -> Tensor:
@@ -64,8 +66,8 @@ def part_scores(chain: ChainScores, labels: Tensor) -> Tensor:
     if transitions.dim() == 2:
         moves = look_up(transitions, edges)
     else:
-        moves = transitions.flatten(2).gather(2, edges)
-    moves = torch.cat([moves.new_zeros(paths[:, :1].shape), moves], 1)
+        moves = transitions.flatten(2).gather(2, edges[:, 1:])
+        moves = torch.cat([moves.new_zeros(paths[:, :1].shape), moves], 1)
     boundary = only(look_up(start, paths), first) + only(look_up(end, paths), last)
     return only(emissions.gather(2, paths), mask) + only(moves, linked) + boundary
 
@@ -95,10 +97,10 @@ def path_counts(chain: ChainScores, labels: Tensor) -> list[Tensor]:
         return counts.scatter_add(-1, index, used.to(emissions.dtype))
 
     if transitions.dim() == 2:
-        moves = count(num_labels**2, edges[:, :, 0], linked[:, 1:])
+        moves = count(num_labels**2, edges[:, :, 0], linked)
         moves = moves.view(rows, num_labels, num_labels)
     else:
-        moves = count(num_labels**2, edges, linked[:, 1:, None]).view(transitions.shape)
+        moves = count(num_labels**2, edges[:, 1:], linked[:, 1:, None]).view(transitions.shape)
     return [
         count(num_labels, paths, mask[:, :, None]),
         moves,

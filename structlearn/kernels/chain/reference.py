@@ -21,7 +21,7 @@ from structlearn.kernels.logspace import draw, logsumexp, nan_if_overflowed
 from structlearn.padding import PAD
 
 
-class _Lattice:
+class Lattice:
     """A batch of chains rewritten so that the searches can ignore the mask, start and end.
 
     A position without a predecessor is entered by an edge that keeps the label, and a masked one
@@ -76,7 +76,7 @@ def viterbi(
     It is -100 where masked, and throughout a row that is bad or has no path.
     """
     with torch.no_grad():
-        lattice = _Lattice(ChainScores(emissions, transitions, start, end, mask))
+        lattice = Lattice(ChainScores(emissions, transitions, start, end, mask))
         nodes, num_labels = lattice.nodes, lattice.num_labels
         if labels is not None:
             guesses = torch.arange(num_labels, device=mask.device)[:, None, None]
@@ -112,7 +112,7 @@ def forward_backward(
     whose labels are forbidden; see `paths.results`. Autograd can differentiate every result.
     """
     chain = ChainScores(emissions, transitions, start, end, mask)
-    lattice = _Lattice(chain)
+    lattice = Lattice(chain)
     alphas = lattice.forward()
     values = nan_if_overflowed(logsumexp(alphas[-1], 1))
     gradients = (
@@ -124,7 +124,7 @@ def forward_backward(
 
 
 def _marginals(
-    lattice: _Lattice, alphas: list[Tensor], log_partition: Tensor, shared: bool
+    lattice: Lattice, alphas: list[Tensor], log_partition: Tensor, shared: bool
 ) -> list[Tensor]:
     """The expected count of each emission, transition, start and end score."""
     beta = -log_partition.masked_fill(log_partition == -inf, 0)[:, None].expand_as(lattice.origin)
@@ -169,7 +169,7 @@ def margin(
 @torch.no_grad()
 def topk(chain: ChainScores, k: int) -> tuple[Tensor, Tensor]:
     """The k best paths (k, B, T) and their scores (k, B). Surplus slots are -100 throughout."""
-    lattice = _Lattice(chain)
+    lattice = Lattice(chain)
     # best[b, label, rank] scores the rank-th best path that ends in the label.
     best = torch.nn.functional.pad(lattice.origin[:, :, None], (0, k - 1), value=-inf)
     pointers = []
@@ -189,7 +189,7 @@ def topk(chain: ChainScores, k: int) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def sample(chain: ChainScores, n: int, generator: torch.Generator | None) -> Tensor:
     """Draw n paths, (n, B, T), each label given the one after it."""
-    lattice = _Lattice(chain)
+    lattice = Lattice(chain)
     alphas = lattice.forward()
     rows = torch.arange(chain.mask.shape[0], device=chain.mask.device)
     backwards = [draw(alphas[-1].expand(n, -1, -1), generator)]
