@@ -1,0 +1,111 @@
+"""How sure a chain is of each label, and of each entity."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import inf, nan
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from structlearn import schemes
+from structlearn.errors import InputError, InputTypeError
+from structlearn.kernels.chain import paths
+from structlearn.kernels.chain.reference import Lattice
+from structlearn.padding import PAD
+from structlearn.structures.chain import Chain
+from structlearn.structures.checks import checked
+
+
+class ScoredSpan(NamedTuple):
+    """An entity over a row's unmasked positions, from `start` up to but not including `end`."""
+
+    type: str
+    start: int
+    end: int
+    confidence: float
+
+
+def token_confidences(chain: Chain, y: Tensor | None = None) -> Tensor:
+    """The probability of each label in `y` (B, T), which is the argmax by default.
+
+    The result is (B, T) and differentiable. It is 0 where masked, and in a row that has no path.
+    """
+    y, mask, num_labels = _labels(chain, y), chain._mask(), chain.emissions.shape[2]
+    chances = chain.marginals().gather(2, y.clamp(0, num_labels - 1)[:, :, None])[:, :, 0]
+    chances = chances.masked_fill(paths.out_of_range(y, mask, num_labels), nan)
+    return chain._checked(chances.masked_fill(paths.is_absent(y, mask)[:, None], 0), y=y)
+
+
+@torch.no_grad()
+def span_confidences(
+    chain: Chain, labels: Sequence[str], y: Tensor | None = None
+) -> list[list[ScoredSpan]]:
+    """The entities in each row of `y` (B, T), which is the argmax by default.
+
+    An entity's confidence is the total probability of the paths that hold exactly that entity: the
+    same type, and neither longer nor shorter. Paths are read as conlleval reads them.
+
+    Args:
+        chain: B rows.
+        labels: the names of its K labels, in BIO, IOB1, BIOES or BILOU.
+        y: the paths to read the entities from.
+    """
+    y = _labels(chain, y)
+    y = checked(y, chain._output_faults(y, "y", True))
+    if len(labels) != chain.emissions.shape[2]:
+        raise InputError(f"labels has {len(labels)} names for {chain.emissions.shape[2]} labels")
+    schemes.check_labels(labels)
+    posterior = _Posterior(chain, tuple(labels))
+    found = []
+    for row, path in enumerate(each.tolist() for each in chain.unbatch(y)):
+        spans = [] if PAD in path else schemes.spans([labels[label] for label in path])
+        found.append([ScoredSpan(*span, posterior.chance(row, span)) for span in spans])
+    return found
+
+
+def _labels(chain: Chain, y: Tensor | None) -> Tensor:
+    if not isinstance(chain, Chain):
+        raise InputTypeError(f"chain must be a Chain, got {type(chain).__name__}")
+    return chain.argmax() if y is None else chain._output(y, "y")
+
+
+class _Posterior:
+    """What one forward-backward pass leaves, from which a span costs only its own length."""
+
+    def __init__(self, chain: Chain, labels: tuple[str, ...]) -> None:
+        self.marginals = chain.marginals().cpu()
+        scores = pytree.tree_map(Tensor.cpu, chain._scores())  # what follows is many tiny steps
+        lattice = Lattice(scores)
+        self.transitions, self.nodes = scores.transitions, lattice.nodes
+        self.alphas = lattice.forward()
+        self.positions = [row.nonzero()[:, 0].tolist() for row in scores.mask]
+        self.types = [None if s == schemes.OUTSIDE else schemes.split_label(s)[1] for s in labels]
+        self.joins = torch.tensor(_joins(labels), device="cpu")
+
+    def chance(self, row: int, span: schemes.Span) -> float:
+        """Run the forward pass again over the span and the position after it, keeping to it."""
+        of_type = self.joins.new_tensor([name == span.type for name in self.types])
+        positions = self.positions[row][span.start : span.end + 1]
+        alpha = self.alphas[positions[0]][row]
+        for index, t in enumerate(positions, span.start):
+            if index > 0:
+                table = self.transitions
+                table = table if table.dim() == 2 else table[row, t - 1]
+                allowed = self.joins if span.start < index < span.end else ~self.joins
+                alpha = (alpha[:, None] + table.where(allowed, -inf)).logsumexp(0)
+            alpha = alpha + self.nodes[row, t]
+            alpha = alpha.where(of_type, -inf) if index == span.start else alpha
+        # The rest of the path depends only on the label here, so its marginal accounts for it.
+        share = (alpha - self.alphas[t + 1][row]).exp().where(alpha != -inf, 0)
+        return float((share * self.marginals[row, t]).sum().clamp(max=1))
+
+
+@lru_cache(maxsize=8)
+def _joins(labels: tuple[str, ...]) -> list[list[bool]]:
+    """For each [previous, next] pair of labels, whether the two lie in one entity."""
+    return [
+        [any(s.end - s.start == 2 for s in schemes.spans([before, after])) for after in labels]
+        for before in labels
+    ]
