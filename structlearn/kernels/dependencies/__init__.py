@@ -1,0 +1,1 @@
+"""Searches over dependency trees. `reference` states what every back end must return."""

@@ -1,0 +1,167 @@
+"""What the compiled tree kernels share: reading a row's arcs, and checking and scoring its truth.
+
+A *table* is (T+1, P) float64 and indexed [dependent, head], with rows padded to whole vectors.
+"""
+
+from math import inf, isfinite, isnan, log, nan
+
+import numpy as np
+
+from structlearn.kernels import simd
+from structlearn.kernels.compiled import Array, helper, kernel
+from structlearn.kernels.dependencies.trees import (
+    CROSSING,
+    CYCLE,
+    OUT_OF_RANGE,
+    SECOND_ROOT,
+    SOUND,
+)
+from structlearn.kernels.simd import load, splat, store
+
+LANES = simd.VECTOR_BYTES // 8
+# When each word's weights add up to 1, no partial sum over trees exceeds 1. Underflow then takes
+# about 1e-300 from the whole sum for each operation, and a sum above this is still exact.
+SAFE = 1e-250
+
+
+@kernel
+def aligned(count: int, rows: int, width: int) -> Array:
+    """Room for `count` tables, on a vector's boundary: a load across two cache lines is slower."""
+    size = count * rows * width
+    space = np.empty(size + LANES)
+    skipped = -np.int64(space.ctypes.data) % simd.VECTOR_BYTES // 8
+    return space[skipped : skipped + size].reshape(count, rows, width)
+
+
+@helper
+def fill_table(arcs: Array, length: int, table: Array) -> bool:
+    """Copy one row's arcs, with `-inf` for those that it lacks. False if the row is bad."""
+    if not 0 <= length < len(arcs):
+        return False
+    forbidden, zero, one = splat(table, -inf), splat(table, 0.0), splat(table, 1.0)
+    for word in range(1, length + 1):
+        for j in range(0, length + 1, LANES):
+            store(table, (word, j), simd.load_first(arcs, (word, j), length + 1 - j, forbidden))
+        table[word, word] = -inf
+    bad = zero
+    for word in range(1, length + 1):
+        for j in range(0, length + 1, LANES):
+            bad = simd.where_less(load(table, (word, j)), splat(table, inf), bad, one)
+    return bool(simd.total(bad) == 0)
+
+
+@helper
+def add_costs(truth: Array, length: int, table: Array) -> bool:
+    """Put each true arc 1 below the wrong ones. False if a true head is out of range."""
+    for word in range(1, length + 1):
+        head = truth[word - 1]
+        if not 0 <= head <= length:
+            return False
+        table[word, head] -= 1.0
+    return True
+
+
+@helper
+def normalise(table: Array, length: int, weights: Array) -> float:
+    """Turn each word's scores into log-probabilities, and fill `weights` with the probabilities.
+
+    Returns what this took from the score of every tree: `-inf` if some word has no head.
+    """
+    taken = 0.0
+    for word in range(1, length + 1):
+        best, sums = splat(table, -inf), splat(table, 0.0)
+        for j in range(0, length + 1, LANES):
+            best = simd.maximum(best, load(table, (word, j)))
+        shift = simd.largest(best)
+        if shift == -inf:
+            return -inf
+        for j in range(0, length + 1, LANES):
+            terms = simd.exp(table, load(table, (word, j)) - splat(table, shift))
+            store(weights, (word, j), terms)
+            sums = sums + terms
+        mass = simd.total(sums)
+        scale, log_mass = splat(table, 1 / mass), log(mass)
+        for j in range(0, length + 1, LANES):
+            at = (word, j)
+            store(weights, at, load(weights, at) * scale)
+            store(table, at, load(table, at) - splat(table, shift) - splat(table, log_mass))
+        taken += shift + log_mass
+    return taken
+
+
+@helper
+def _mark_crossings(heads: Array, flaws: Array) -> None:
+    length = len(heads)
+    for i in range(length):
+        left, right, crosses = min(i + 1, heads[i]), max(i + 1, heads[i]), False
+        for j in range(length):
+            start, end = min(j + 1, heads[j]), max(j + 1, heads[j])
+            crosses |= (left < start) & (start < right) & (right < end)
+            crosses |= (start < left) & (left < end) & (end < right)
+        if crosses:
+            flaws[i] = CROSSING
+
+
+@kernel
+def find_flaws(heads: Array, lengths: Array, projective: bool, single_root: bool) -> Array:
+    """See `trees.find_flaws`."""
+    rows, size = heads.shape
+    flaws, parents = np.full((rows, size), SOUND), np.empty(size, np.int64)
+    for row in range(rows):
+        length, roots = max(min(lengths[row], size), 0), 0
+        for i in range(length):  # a loop stands in for a head out of range: it crosses nothing
+            parents[i] = heads[row, i] if 0 <= heads[row, i] <= length else i + 1
+        if projective:
+            _mark_crossings(parents[:length], flaws[row])
+        for i in range(length):
+            roots += parents[i] == 0
+            if single_root and parents[i] == 0 and roots > 1:
+                flaws[row, i] = SECOND_ROOT
+            if parents[i] != heads[row, i]:
+                flaws[row, i], parents[i] = OUT_OF_RANGE, 0
+        for i in range(length):
+            ancestor, steps = parents[i], 0
+            while ancestor != 0 and steps < length:
+                ancestor, steps = parents[ancestor - 1], steps + 1
+            if ancestor != 0:
+                flaws[row, i] = CYCLE
+    return flaws
+
+
+@kernel
+def finish_values(
+    arcs: Array,
+    lengths: Array,
+    truths: Array,
+    flaws: Array,
+    rivals: Array,
+    with_cost: bool,
+    values: Array,
+    gradient: Array,
+) -> None:
+    """Add `rivals` to `values` and `gradient`, subtract `truths`, and mark the rows that are NaN.
+
+    `truths` with their `flaws`, `rivals` and `gradient` may each have no rows.
+    """
+    for row in range(len(arcs)):
+        length = max(min(lengths[row], arcs.shape[1] - 1), 0)
+        value = values[row] if length == lengths[row] else nan
+        for i in range(length if len(truths) else 0):
+            truth, rival = truths[row, i], rivals[row, i] if len(rivals) else 0
+            if flaws[row, i] != SOUND or rival < 0:
+                value = nan
+                break
+            lead = -np.float64(arcs[row, i + 1, truth])
+            if len(rivals):
+                lead = lead + arcs[row, i + 1, rival] + (with_cost and rival != truth)
+            value += lead
+            if len(gradient):
+                gradient[row, i + 1, truth] -= 1
+                if len(rivals):
+                    gradient[row, i + 1, rival] += 1
+        if len(truths):
+            value = max(value, 0.0) if isfinite(value) else nan
+        values[row] = value
+        for word in range(1, length + 1 if len(gradient) and isnan(value) else 0):
+            for head in range(length + 1):
+                gradient[row, word, head] = 0.0 if head == word else nan

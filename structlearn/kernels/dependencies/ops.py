@@ -1,0 +1,35 @@
+"""The tree kernels as custom ops. `reference` describes their arguments and results."""
+
+import torch
+
+from structlearn.kernels.custom_ops import define_search, define_value_op
+
+_SPACE = "bool projective, bool single_root"
+
+flaws = define_search(
+    "dependencies",
+    "flaws",
+    f"Tensor heads, Tensor lengths, {_SPACE}",
+    lambda heads, *_: heads.new_empty(heads.shape),
+)
+best_tree = define_search(
+    "dependencies",
+    "best_tree",
+    f"Tensor arcs, Tensor lengths, Tensor? truth, {_SPACE}",
+    lambda arcs, *_: arcs.new_empty((arcs.shape[0], arcs.shape[1] - 1), dtype=torch.int64),
+)
+log_partition = define_value_op(
+    "dependencies",
+    "log_partition",
+    f"Tensor arcs, Tensor lengths, Tensor? truth, {_SPACE}",
+    num_scores=1,
+    gradient_shapes=lambda arcs: [arcs.shape],
+)
+margin = define_value_op(
+    "dependencies",
+    "margin",
+    f"Tensor arcs, Tensor lengths, Tensor truth, {_SPACE}, bool with_cost",
+    num_scores=1,
+    gradient_shapes=lambda arcs: [arcs.shape],
+    piecewise_linear=True,
+)

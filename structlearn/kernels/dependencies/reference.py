@@ -1,0 +1,163 @@
+"""The tree searches in plain torch, in float64, on any device.
+
+Only the non-projective `best_tree` leaves the device: it runs row by row on the CPU. Arguments:
+
+- `arcs`, (B, T+1, T+1), indexed [dependent, head], and `lengths`, (B,) int64.
+- `truth`, (B, T) int64: the true heads.
+- `projective`: whether arcs may not cross. `single_root`: whether the root has one dependent.
+
+A row is *bad* if an arc that it has is NaN or `+inf`, or if its length is out of range.
+"""
+
+from math import inf, nan
+
+import torch
+from torch import Tensor
+
+from structlearn.kernels.dependencies import eisner, spanning, trees
+from structlearn.kernels.logspace import as_loss
+from structlearn.padding import PAD
+
+
+class _Sentences:
+    """A batch rewritten so that the searches can ignore lengths and bad rows.
+
+    Each word past a row's length can only hang from the word before it, so every tree stays one
+    tree. Each word's best arc scores 0, which keeps large scores from taking the digits of sums.
+    """
+
+    def __init__(self, arcs: Tensor, lengths: Tensor) -> None:
+        size = arcs.shape[1] - 1
+        self.words, used = trees.word_mask(lengths, size), trees.arc_mask(lengths, size)
+        self.bad = (used & ~(arcs < inf)).flatten(1).any(1) | trees.bad_lengths(lengths, size)
+        positions = torch.arange(size + 1, device=arcs.device)
+        trailing = (positions > lengths[:, None])[..., None] & (positions[:, None] - 1 == positions)
+        scores = arcs.double().masked_fill(self.bad[:, None, None] | trailing, 0)
+        scores = scores.where(used | trailing, -inf)
+        shifts = scores.detach().amax(2, keepdim=True).nan_to_num(neginf=0)
+        self.scores, self._shift = scores - shifts, shifts.sum((1, 2))
+
+    def total(self, shifted: Tensor) -> Tensor:
+        """Scores (..., B) of whole rows, with the shift undone and NaN for the bad rows."""
+        return (shifted + self._shift).masked_fill(self.bad, nan)
+
+    def finish(self, heads: Tensor, shifted: Tensor) -> Tensor:
+        """`heads` (..., B, T) padded, and absent unless their score is finite."""
+        return heads.where(self.words & self.total(shifted).isfinite()[..., None], PAD).contiguous()
+
+
+def flaws(heads: Tensor, lengths: Tensor, projective: bool, single_root: bool) -> Tensor:
+    """What is wrong with each word's head, as one of the numbers in `trees`: (B, T) to (B, T)."""
+    return trees.find_flaws(heads, lengths, projective, single_root)
+
+
+@torch.no_grad()
+def best_tree(
+    arcs: Tensor, lengths: Tensor, truth: Tensor | None, projective: bool, single_root: bool
+) -> Tensor:
+    """The tree of highest score, plus its wrong arcs if `truth` is given: (B, T).
+
+    It is -100 past the length, and throughout a row that is bad, has no tree, or has a true head
+    out of range.
+    """
+    if truth is not None:
+        outside = flaws(truth, lengths, False, False) == trees.OUT_OF_RANGE
+        arcs = arcs.double() - trees.arc_counts(lengths, truth)
+        arcs = arcs.masked_fill(outside.any(1)[:, None, None], nan)
+    batch = _Sentences(arcs, lengths)
+    if projective:
+        return batch.finish(*eisner.best_trees(batch.scores, single_root, 1))[0]
+    heads = torch.full(batch.words.shape, PAD)
+    for row, (scores, length) in enumerate(zip(batch.scores.cpu(), lengths.tolist(), strict=True)):
+        end = max(length, 0) + 1
+        if found := spanning.best_tree(scores[:end, :end], single_root):
+            heads[row, : len(found)] = torch.tensor(found)
+    return heads.to(arcs.device).masked_fill(batch.bad[:, None], PAD)
+
+
+def log_partition(
+    arcs: Tensor,
+    lengths: Tensor,
+    truth: Tensor | None,
+    projective: bool,
+    single_root: bool,
+    need_gradients: bool,
+) -> tuple[Tensor, Tensor]:
+    """The log partition and the marginals; given `truth`, the CRF loss and its gradient.
+
+    A row with no tree gives `-inf` and a zero gradient. A bad row gives NaN in both, and so does a
+    loss whose truth is flawed or forbidden. Autograd can differentiate every result.
+    """
+    batch = _Sentences(arcs, lengths)
+    sum_trees = eisner.inside_outside if projective else spanning.matrix_tree
+    shifted, gradient = sum_trees(batch.scores, single_root, need_gradients)
+    if truth is None:
+        return _results(arcs, lengths, batch.total(shifted), gradient)
+    return _loss(arcs, lengths, truth, projective, single_root, batch.total(shifted), gradient)
+
+
+def margin(
+    arcs: Tensor,
+    lengths: Tensor,
+    truth: Tensor,
+    projective: bool,
+    single_root: bool,
+    with_cost: bool,
+    need_gradients: bool,
+) -> tuple[Tensor, Tensor]:
+    """The hinge, or without the cost the perceptron loss, and a subgradient. NaN as above."""
+    rival = best_tree(arcs, lengths, truth if with_cost else None, projective, single_root)
+    values = trees.tree_score(arcs, lengths, rival, torch.zeros_like(rival))
+    if with_cost:
+        values = values + trees.wrong_arcs(lengths, truth, rival)
+    gradient = trees.arc_counts(lengths, rival) if need_gradients else None
+    return _loss(arcs, lengths, truth, projective, single_root, values, gradient)
+
+
+def _loss(
+    arcs: Tensor,
+    lengths: Tensor,
+    truth: Tensor,
+    projective: bool,
+    single_root: bool,
+    values: Tensor,
+    gradient: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The results, less the true tree: its score from `values`, and its arcs from `gradient`."""
+    score = trees.tree_score(arcs, lengths, truth, flaws(truth, lengths, projective, single_root))
+    if gradient is not None:
+        gradient = gradient - trees.arc_counts(lengths, truth)
+    return _results(arcs, lengths, as_loss(values - score), gradient)
+
+
+def _results(
+    arcs: Tensor, lengths: Tensor, values: Tensor, gradient: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if gradient is None:
+        return values, arcs.new_empty(0)
+    gradient = gradient.masked_fill(values.isnan()[:, None, None], nan)
+    gradient = gradient.where(trees.arc_mask(lengths, arcs.shape[1] - 1), 0)
+    return values, gradient.to(arcs.dtype).contiguous()
+
+
+@torch.no_grad()
+def topk(arcs: Tensor, lengths: Tensor, single_root: bool, k: int) -> tuple[Tensor, Tensor]:
+    """The k best projective trees (k, B, T) and their scores (k, B). Surplus slots are absent."""
+    batch = _Sentences(arcs, lengths)
+    heads, shifted = eisner.best_trees(batch.scores, single_root, k)
+    return batch.finish(heads, shifted), batch.total(shifted)
+
+
+@torch.no_grad()
+def sample(
+    arcs: Tensor,
+    lengths: Tensor,
+    projective: bool,
+    single_root: bool,
+    n: int,
+    generator: torch.Generator | None,
+) -> Tensor:
+    """Draw n trees, (n, B, T)."""
+    batch = _Sentences(arcs, lengths)
+    draw_trees = eisner.sample if projective else spanning.sample
+    return batch.finish(*draw_trees(batch.scores, single_root, n, generator))

@@ -1,0 +1,165 @@
+"""Non-projective trees in plain torch. `scores` is as in `eisner`.
+
+The sum over trees is the determinant of a Laplacian: Koo et al. (2007), "Structured prediction
+models via the matrix-tree theorem". Taken as it stands, it cancels to nothing when a cycle scores
+far above every tree. So words are eliminated as by Grassmann, Taksar and Heyman (1985), which never
+subtracts: a pivot is the sum of a word's remaining arcs, and each arc to that word is passed on to
+its heads. The determinant is the product of the pivots.
+
+A single root is the limit in which arcs from the root weigh next to nothing. They are then passed
+on like the others, but count in the last pivot only.
+"""
+
+from math import inf
+
+import torch
+from torch import Tensor
+
+from structlearn.kernels.logspace import draw, logsumexp
+
+
+def _log_add(a: Tensor, b: Tensor) -> Tensor:
+    return logsumexp(torch.stack([a, b]), 0)
+
+
+def _log_share(part: Tensor, whole: Tensor) -> Tensor:
+    """`part - whole`, and `-inf` where both are."""
+    return part - whole.masked_fill(whole == -inf, 0)
+
+
+def _possible_root_first(scores: Tensor) -> Tensor:
+    """An order (B, N) that swaps word 1 with a word that can be above all the others, if any can.
+
+    With that word eliminated last, no pivot is zero unless there is no tree.
+    """
+    positions = torch.arange(scores.shape[1], device=scores.device)
+    reaches = (scores[:, 1:, 1:] > -inf) | (positions[1:, None] == positions[1:])
+    for _ in range(len(positions).bit_length()):
+        reaches = reaches.double() @ reaches.double() > 0
+    top = reaches.sum(1).argmax(1, keepdim=True) + 1
+    return torch.where(positions == 1, top, positions.where(positions != top, 1))
+
+
+def _reorder(matrix: Tensor, order: Tensor) -> Tensor:
+    rows = torch.arange(matrix.shape[0], device=matrix.device)
+    return matrix[rows[:, None, None], order[:, :, None], order[:, None, :]]
+
+
+def matrix_tree(
+    scores: Tensor, single_root: bool, need_marginals: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The log partition (B,) and, if needed, the marginals (B, N, N). Both are differentiable."""
+    rows, size, _ = scores.shape
+    order = _possible_root_first(scores) if single_root and size > 2 else None
+    scores = scores if order is None else _reorder(scores, order)
+    total, reduced, steps = scores.new_zeros(rows), scores, []
+    # An arc is final once one of its ends is eliminated.
+    final = torch.full_like(scores, -inf)
+    for word in range(size - 1, 0, -1):
+        heads, dependents = reduced[:, word, :word], reduced[:, :word, word]
+        counted = heads.clone()
+        if single_root and word > 1:
+            counted[:, 0] = -inf
+        pivot = logsumexp(counted, 1)[:, None]
+        total, onward = total + pivot[:, 0], _log_share(heads, pivot)
+        final[:, word, :word], final[:, :word, word] = heads, dependents
+        steps.append((dependents, onward, _log_share(counted, pivot).exp()))
+        reduced = _log_add(reduced[:, :word, :word], dependents[:, :, None] + onward[:, None, :])
+    if not need_marginals:
+        return total, None
+
+    # Words come back one at a time. `mass` holds the marginals of the final arcs among them.
+    mass, loops = scores.new_zeros(rows, 1, 1), torch.eye(size, device=scores.device).bool()
+    for word, (dependents, onward, pivot_shares) in enumerate(reversed(steps), 1):
+        passed = (dependents[:, :, None] + onward[:, None, :]).masked_fill(
+            loops[:word, :word], -inf
+        )
+        flows = mass * _log_share(passed, final[:, :word, :word]).exp()
+        row = flows.sum(1) + pivot_shares * (1 - flows.sum((1, 2)))[:, None]
+        mass = torch.cat([mass, flows.sum(2, keepdim=True)], 2)
+        mass = torch.cat([mass, torch.nn.functional.pad(row, (0, 1))[:, None]], 1)
+    marginals = (mass * _log_share(scores, final).exp()).clamp(min=0)
+    marginals = marginals.where(total[:, None, None] > -inf, 0)
+    return total, marginals if order is None else _reorder(marginals, order)
+
+
+def best_tree(scores: Tensor, single_root: bool) -> list[int] | None:
+    """The heads of one row's best tree, from `scores` (N, N), or None if it has no tree.
+
+    This is the algorithm of Chu and Liu (1965) and Edmonds (1967). Every group of words takes its
+    best head, and a cycle becomes one group. For a single root, a group takes the root only if it
+    has no other choice, as if that cost more than any score could make up for.
+    """
+    size = len(scores)
+    scores, group_of = scores.clone(), torch.arange(size)
+    choices: list[tuple[list[int], int, int]] = []  # a group's words, and the arc into it
+    head_of: dict[int, int] = {}
+    waiting = list(range(1, size))
+    while waiting:
+        group = waiting.pop()
+        inside = group_of == group
+        words, entering = inside.nonzero()[:, 0].tolist(), scores[inside].masked_fill(inside, -inf)
+        if single_root and entering[:, 1:].max() > -inf:
+            entering[:, 0] = -inf
+        member, head = divmod(int(entering.argmax()), size)
+        if entering[member, head] == -inf:
+            return None
+        scores[inside] -= entering[member, head]
+        choices.append((words, words[member], head))
+        head_of[group], path = head, [int(group_of[head])]
+        while path[-1] != group and path[-1] in head_of:
+            path.append(int(group_of[head_of[path[-1]]]))
+        if path[-1] == group:
+            group_of[torch.isin(group_of, torch.tensor(path))] = group
+            del head_of[group]
+            waiting.append(group)
+
+    # A group keeps its arc unless a larger group's arc already enters it.
+    heads: dict[int, int] = {}
+    for words, dependent, head in reversed(choices):
+        if not any(word in heads for word in words):
+            heads[dependent] = head
+    found = [heads[word] for word in range(1, size)]
+    return None if single_root and found.count(0) > 1 else found
+
+
+def sample(
+    scores: Tensor, single_root: bool, n: int, generator: torch.Generator | None
+) -> tuple[Tensor, Tensor]:
+    """Draw n trees (n, B, N-1), each head given the earlier ones; and the log partition (B,).
+
+    Let each word lead on to a random head. A word then takes a head in proportion to the arc's
+    weight, times the chance that the way from that head reaches the root before it comes back.
+    Eliminating half of the words at a time gives all those chances in O(N³), and never subtracts.
+    """
+    size = scores.shape[1]
+    total, marginals = matrix_tree(scores, single_root, single_root)
+    positions = torch.arange(size, device=scores.device)
+    scores = scores.repeat(n, 1, 1, 1)
+    if marginals is not None:  # draw the root's one dependent, and forbid the others
+        top = draw(marginals[:, :, 0].log().expand(n, -1, -1), generator)
+        scores.masked_fill_((positions == top[..., None])[..., None] != (positions == 0), -inf)
+    heads = positions.new_zeros(scores.shape[:3])
+
+    def eliminate(exits: Tensor, words: list[int]) -> Tensor:
+        """Drop the last columns of `exits`, which belong to `words`."""
+        for word in reversed(words):
+            onward = (scores[:, :, word, :, None] + exits[..., :-1]).logsumexp(2, keepdim=True)
+            onward = _log_share(onward, onward.logsumexp(3, keepdim=True))
+            exits = exits[..., :-1].logaddexp(exits[..., -1:] + onward)
+        return exits
+
+    def draw_heads(exits: Tensor, words: list[int]) -> None:
+        """`exits[..., h, j]` is the log chance that h leads first to the j-th of (0, *words)."""
+        if len(words) > 1:
+            half = len(words) // 2
+            draw_heads(eliminate(exits, words[half:]), words[:half])
+            swapped = torch.cat([exits[..., :1], exits[..., 1:].roll(-half, -1)], -1)
+            draw_heads(eliminate(swapped, words[:half]), words[half:])
+        elif words:
+            head = heads[:, :, words[0]] = draw(scores[:, :, words[0]] + exits[..., 0], generator)
+            scores[:, :, words[0]].masked_fill_(positions != head[..., None], -inf)
+
+    stay = torch.eye(size, dtype=torch.float64, device=scores.device).log()
+    draw_heads(stay.expand_as(scores), list(range(1, size)))
+    return heads[..., 1:], total
