@@ -4,37 +4,27 @@ from collections.abc import Sequence
 from math import inf
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from structlearn.errors import InputError, InputTypeError
-from structlearn.kernels.backends import Backend, check_backend
+from structlearn.kernels.backends import Backend
 from structlearn.kernels.boxes import grid
+from structlearn.models.base import LinearModel, zero_weights
 from structlearn.structures.boxes import Boxes, check_cost_scale
 from structlearn.structures.candidates import Candidates, ListedBoxes
 from structlearn.structures.checks import check_count, check_shape, check_tensor
 
 
-class _LinearBoxModel(nn.Module):
-    """One weight per feature, and the options that go to the structure."""
+class _LinearBoxModel(LinearModel):
+    """One weight per feature."""
 
     def __init__(self, num_features: int, costs: float, backend: Backend, validate: bool) -> None:
-        super().__init__()
-        check_count("num_features", num_features)
         check_cost_scale(costs)
-        check_backend(backend)
-        self.num_features, self.costs = num_features, costs
-        self.backend, self.validate = backend, validate
-        self.weight = nn.Parameter(torch.zeros(num_features))
-
-    def reset_parameters(self) -> None:
-        """Set every weight to zero."""
-        for parameter in self.parameters():
-            nn.init.zeros_(parameter)
-
-    def extra_repr(self) -> str:
-        return f"num_features={self.num_features}"
+        super().__init__(costs, backend, validate, num_features=num_features)
+        self.num_features = num_features
+        self.weight = zero_weights(num_features)
 
     def _features(self, name: str, x: Tensor, axes: str) -> Tensor:
         """`x` in the weights' dtype, after checking it. `axes` has a letter for each, one an F."""
@@ -77,7 +67,7 @@ class LinearBoxes(_LinearBoxModel):
         super().__init__(num_features, costs, backend, validate)
         _check_limits(min_size, max_size)
         self.min_size, self.max_size = min_size, max_size
-        self.size_weight = nn.Parameter(torch.zeros(5)) if size_prior else None
+        self.size_weight = zero_weights(5) if size_prior else None
 
     def forward(self, xs: Sequence[Tensor] | Tensor, shapes: Tensor | None = None) -> Boxes:
         """The boxes of a list of maps, or of a batch (B, F, H, W) with `shapes` as in `Boxes`."""
@@ -87,14 +77,7 @@ class LinearBoxes(_LinearBoxModel):
             raise InputError("shapes goes with a padded tensor; the maps in a list have their own")
         else:
             cells, shapes = self._score_list(xs)
-        return Boxes(
-            cells,
-            size_scores=self._size_scores(cells),
-            shapes=shapes,
-            costs=self.costs,
-            backend=self.backend,
-            validate=self.validate,
-        )
+        return Boxes(cells, size_scores=self._size_scores(cells), shapes=shapes, **self._options())
 
     def _score_batch(self, features: Tensor, shapes: Tensor | None) -> Tensor:
         rows, _, height, width = features.shape
@@ -171,9 +154,7 @@ class LinearListedBoxes(_LinearBoxModel):
         if any(own.shape[0] != scores.shape[1] for own, _ in rows):
             listed = [torch.ones_like(own, dtype=torch.bool) for own, _ in rows]
             mask = pad_sequence(listed, batch_first=True)
-        return Candidates.of_boxes(
-            scores, boxes, mask=mask, costs=self.costs, backend=self.backend, validate=self.validate
-        )
+        return Candidates.of_boxes(scores, boxes, mask=mask, **self._options())
 
     def _score_one(self, name: str, x: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         if not isinstance(x, (tuple, list)) or len(x) != 2:

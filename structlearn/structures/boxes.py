@@ -13,6 +13,7 @@ from structlearn.iou import BOX_RULE, as_boxes, is_malformed, unchecked_iou
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.kernels.boxes import grid, ops
 from structlearn.kernels.boxes.grid import Maps
+from structlearn.kernels.custom_ops import is_concrete
 from structlearn.padding import PAD
 from structlearn.structures.builtin import BuiltinStructure, as_pytree, cast, entropy_of
 from structlearn.structures.checks import Fault, check_shape, check_tensor, checked
@@ -148,7 +149,9 @@ class Boxes(BuiltinStructure):
         return grid.box_score(self._maps(), y)
 
     def _cost(self, y_true: Tensor, y: Tensor) -> Tensor:
-        return grid.box_cost(self._shapes(), y_true, y, float(self.costs))
+        shapes = self._shapes()
+        costs = grid.box_cost(shapes, y_true, y, float(self.costs))
+        return costs.masked_fill(grid.is_misshapen(self.cells, shapes), nan)
 
     def _search(self, y_true: Tensor | None) -> Tensor:
         return ops.best_box(*self._maps(), y_true, float(self.costs), self.backend)
@@ -177,6 +180,17 @@ class Boxes(BuiltinStructure):
         y_true = self._output(y_true, "y")
         losses = ops.margin(*self._maps(), y_true, float(self.costs), with_cost, self.backend)
         return self._checked_loss(losses[0], y_true)
+
+    def _checked(
+        self, result: Tensor, y_true: Tensor | None = None, y: Tensor | None = None
+    ) -> Tensor:
+        # A bad box or shape shows in a result that was computed from boxes, and to look for that
+        # takes far fewer calls than to look for the fault.
+        if self.validate and (y_true is not None or y is not None) and is_concrete(result):
+            sound = result.isfinite() if result.is_floating_point() else result >= 0
+            if sound.all():
+                return result
+        return super()._checked(result, y_true, y)
 
     def _setting_faults(self) -> list[Fault]:
         if self.shapes is None:

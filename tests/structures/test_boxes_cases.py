@@ -164,12 +164,14 @@ def test_a_bad_box_is_an_error_naming_the_row_or_unchecked_is_nan(backend, box):
 def test_a_bad_shape_is_an_error_or_unchecked_is_nan(backend, shape):
     cells = torch.zeros(2, 3, 4, requires_grad=True)
     options = {"shapes": tensor([[3, 4], shape]), "backend": backend}
-    with pytest.raises(InputError, match=r"shapes\[1\]"):
-        sl.Boxes(cells, **options).argmax()
+    s, y = sl.Boxes(cells, **options), tensor([[0, 0, 1, 1]] * 2)
+    for method, arguments in [(s.argmax, []), (s.score, [y]), (s.cost, [y, y]), (s.marginals, [])]:
+        with pytest.raises(InputError, match=r"shapes\[1\]"):
+            method(*arguments)
     s = sl.Boxes(cells, validate=False, **options)
     assert s.argmax()[1].tolist() == ABSENT
     for loss in LOSSES:
-        assert loss(s, tensor([[0, 0, 1, 1]] * 2), "none").isnan().tolist() == [False, True]
+        assert loss(s, y, "none").isnan().tolist() == [False, True]
 
 
 @pytest.mark.parametrize(

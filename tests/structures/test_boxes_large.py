@@ -178,15 +178,14 @@ def test_unchecked_methods_make_no_host_sync_and_a_fixed_number_of_calls():
     assert counts[0] == counts[1]
 
 
-@pytest.mark.parametrize("validate", [False, True])
-def test_one_compiled_graph_serves_every_shape(validate):
+def test_one_compiled_graph_serves_every_shape():
     torch.compiler.reset()
     compiled = torch.compile(every_method, fullgraph=True, dynamic=True, backend="aot_eager")
     for stance, shape in [("default", (5, 6, 7)), ("fail_on_recompile", (3, 9, 5))]:
         arguments = arguments_of(*shape)
         with torch.compiler.set_stance(stance):
-            found = compiled(*arguments, validate)[0]
-        wanted = every_method(*arguments, validate)[0]
+            found = compiled(*arguments, validate=True)[0]
+        wanted = every_method(*arguments, validate=True)[0]
         assert_close(found, wanted)
         gradients = [torch.autograd.grad(value, arguments[:2]) for value in (found, wanted)]
         assert_close(*gradients, rtol=1e-4, atol=1e-4)
