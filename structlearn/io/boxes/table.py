@@ -1,0 +1,156 @@
+"""CSV: a row for each box, under a header that names the columns in any order."""
+
+import csv
+import io
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from structlearn.io.boxes.records import (
+    LARGEST_FRACTION,
+    Entry,
+    Layout,
+    Place,
+    check_marks,
+    is_set,
+    keyword,
+    make_box,
+    stated_size,
+)
+
+_SEPARATORS = ",;\t| "
+_HEADER_WITHIN = 50  # rows
+_HEADERS = {  # where a file has several of one role, the first listed counts
+    "image": "filename imagepath filepath imagename imagefile imgpath imgname file path image img "
+    "imageid frame",
+    "label": "label class classname labelname category categoryname celltype type name object "
+    "classid categoryid",
+    "x1": "xmin x1 left xtl minx x0",
+    "y1": "ymin y1 top ytl miny y0",
+    "x2": "xmax x2 right xbr maxx",
+    "y2": "ymax y2 bottom ybr maxy",
+    "x": "bboxx boxx x",
+    "y": "bboxy boxy y",
+    "cx": "xcenter xcentre centerx centrex cx xc",
+    "cy": "ycenter ycentre centery centrey cy yc",
+    "w": "bboxwidth boxwidth bboxw boxw w width",
+    "h": "bboxheight boxheight bboxh boxh h height",
+    "width": "imagewidth imgwidth width",
+    "height": "imageheight imgheight height",
+    "crowd": "iscrowd isgroupof crowd",
+    "split": "split subset set",
+}
+_LAYOUTS: list[tuple[Layout, tuple[str, ...]]] = [
+    ("corners", ("x1", "y1", "x2", "y2")),
+    ("centre and size", ("cx", "cy", "w", "h")),
+    ("corner and size", ("x1", "y1", "w", "h")),
+    ("corner and size", ("x", "y", "w", "h")),
+]
+_NO_VALUE = ("", "na", "n/a", "nan", "null", "none")
+
+
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+    columns: dict[str, int]  # by role
+    layout: Layout
+    box_roles: tuple[str, ...]
+
+
+def read_table(path: Path, text: str) -> list[Entry]:
+    """The entries in the text of a CSV file. Coordinates that all lie within 0..1 are fractions."""
+    header = _find_header(path, text)
+    entries: dict[tuple[str, str | None], Entry] = {}
+    pending = []
+    for place, row in _body(path, text, header):
+        cells = {role: row[column] for role, column in header.columns.items()}
+        if not cells["image"]:
+            raise place.error("the row names no image")
+        key = cells["image"], cells.get("split")
+        if key not in entries:
+            size = stated_size(place, cells.get("height"), cells.get("width"))
+            entries[key] = Entry(key[:1], place, size=size, split=key[1])
+        values = [cells[role] for role in header.box_roles]
+        if any(value.lower() not in _NO_VALUE for value in values):  # or the image has no box
+            pending.append((entries[key], place, values, cells.get("label"), cells.get("crowd")))
+
+    for mark in ",." if header.separator == ";" else ",":
+        check_marks(((place, value) for _, place, values, *_ in pending for value in values), mark)
+    for entry, place, values, label, crowd in pending:
+        if label == "":
+            raise place.error("the box has no class")
+        entry.boxes.append(make_box(place, label or "", values, header.layout, is_set(crowd)))
+    corners = [value for entry in entries.values() for box in entry.boxes for value in box.corners]
+    relative = max(corners, default=0) <= LARGEST_FRACTION
+    for entry in entries.values():
+        entry.relative = relative
+    return list(entries.values())
+
+
+def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    line = 1
+    try:
+        for row in reader:
+            yield line, [cell.strip() for cell in row]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise Place(path, line).error(f"this is not valid CSV: {error}") from None
+
+
+def _find_header(path: Path, text: str) -> _Header:
+    for line, content in enumerate(islice(io.StringIO(text[:100_000]), _HEADER_WITHIN), 1):
+        for separator in _SEPARATORS:
+            _, cells = next(_rows(path, content, separator))
+            names = [keyword(cell.partition("(")[0]).removesuffix("px") for cell in cells]
+            columns = _columns(names)
+            for layout, roles in _LAYOUTS:
+                if {"image", *roles} <= columns.keys():
+                    used = [
+                        names[columns[role]]
+                        for role in ("image", "label", *roles)
+                        if role in columns
+                    ]
+                    if twice := [name for name in used if names.count(name) > 1]:
+                        raise Place(path, line).error(f"two columns are called {twice[0]!r}")
+                    if "w" in roles and columns["w"] == columns.get("width"):
+                        del columns["width"]  # it is the box's, not the image's
+                    return _Header(line, separator, names, columns, layout, roles)
+    raise Place(path).error(
+        "this is not COCO or XML, nor CSV with a header that names the image and the corners, "
+        f"such as filename,class,xmin,ymin,xmax,ymax; it starts with {text[:100].splitlines()[0]!r}"
+    )
+
+
+def _columns(names: list[str]) -> dict[str, int]:
+    columns = {}
+    for role, known in _HEADERS.items():
+        if found := [name for name in known.split() if name in names]:
+            columns[role] = names.index(found[0])
+    if {"x0", "y0", "x1", "y1"} <= set(names) and "x2" not in columns:
+        corners = map(names.index, ("x0", "y0", "x1", "y1"))
+        columns.update(zip(("x1", "y1", "x2", "y2"), corners, strict=True))
+    if "image" not in columns and "name" in names:
+        columns = _columns(["image" if name == "name" else name for name in names])
+    return columns
+
+
+def _body(path: Path, text: str, header: _Header) -> Iterator[tuple[Place, list[str]]]:
+    """The rows below the header, each as wide as it, without comments and repeated headers."""
+    *above, below = [*text.split("\n", header.line), ""][: header.line + 1]
+    _, titles = next(_rows(path, above[-1], header.separator))
+    width, needed = len(titles), max(header.columns[role] for role in header.box_roles) + 1
+    for line, row in _rows(path, below, header.separator):
+        place = Place(path, header.line + line)
+        if not any(row) or [cell.lstrip("\ufeff") for cell in row] == titles:
+            continue
+        if row[0].startswith("#") and not any(row[needed - 1 :]):
+            continue
+        if any("\n" in row[column] for column in header.columns.values() if column < len(row)):
+            raise place.error("a quotation mark is not closed on this line")
+        if any(row[width:]) or len(row) < needed:
+            hint = "; put decimal commas in quotes" if len(row) > width else ""
+            raise place.error(f"expected {width} columns, found {len(row)}{hint}")
+        yield place, row + [""] * (width - len(row))
