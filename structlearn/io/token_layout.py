@@ -60,6 +60,10 @@ class Layout:
         """Whether these fields are the names of the columns."""
         return tuple(field.lower() for field in fields) == self.names
 
+    def title(self, column: int) -> str:
+        """What messages call a column."""
+        return f"column {column + 1}" + (f" ({self.names[column].upper()})" if self.names else "")
+
     def column(self, name: str | int) -> int:
         """The column with this name, or with this number counting from 1."""
         text = str(name).strip().lower()

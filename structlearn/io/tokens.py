@@ -141,8 +141,7 @@ class TokenFile:
             problem = f"column {column + 1} holds the words, so it cannot hold the labels too"
             raise FileFormatError(self.name, problem)
         if all(label == "_" for sentence_labels in labels for label in sentence_labels):
-            title = self.layout.names[column].upper() if self.layout.names else column + 1
-            problem = f'the label column {title} is "_" throughout; choose another with --label'
+            problem = f'{self.layout.title(column)} is "_" throughout; choose another with --label'
             raise FileFormatError(self.name, problem)
         return words, labels
 

@@ -1,0 +1,207 @@
+"""The loop that every solver runs: work, check, keep the best, and stop."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import inf
+from numbers import Real
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from structlearn.errors import ConvergenceWarning, InputError, InputTypeError, TrainingInterrupted
+from structlearn.io.text import PathLike
+from structlearn.kernels.compiled import Array, as_array
+from structlearn.models.inference import in_mode
+from structlearn.solvers.checkpoint import Checkpoint
+from structlearn.solvers.monitor import Monitor
+from structlearn.solvers.problem import Problem
+from structlearn.solvers.result import Check, Result, State
+from structlearn.structures.checks import check_count
+
+
+class Run(ABC):
+    """One algorithm at work on one problem."""
+
+    keeps_best: ClassVar[bool] = True  # otherwise the fit keeps the latest weights
+    converged = False  # by the algorithm's own rule, where it has no dual
+    finished = False  # it has nothing more to do
+    updates: int | None = None
+
+    @abstractmethod
+    def check(self) -> tuple[float, float | None]:
+        """Put the current weights in the model. Return their objective, and any lower bound."""
+
+    @abstractmethod
+    def advance(self, monitor: Monitor) -> None:
+        """Work until the next check is due, and count the passes on `monitor`."""
+
+    @abstractmethod
+    def state(self) -> State:
+        """What `Solver._start` needs to go on from the latest check."""
+
+
+def check_positive(name: str, value: Any, or_zero: bool = False) -> None:
+    """Raise unless `value` is a finite number above zero."""
+    if not isinstance(value, Real):
+        raise InputTypeError(f"{name} must be a number, got {value!r}")
+    if not (0 < float(value) < inf or (or_zero and value == 0)):
+        raise InputError(f"{name} must be finite and {'≥' if or_zero else 'above'} 0, got {value}")
+
+
+def saved_vector(state: State, name: str, size: int) -> Array:
+    """The vector `name` of a state, which must have this size."""
+    if state[name].shape != (size,):
+        raise InputError(f"warm_start has {name} of shape {state[name].shape}, not ({size},)")
+    return state[name]
+
+
+@dataclass(kw_only=True)
+class Solver(ABC):
+    """The settings that all solvers take.
+
+    Args:
+        max_passes: stop after this many training passes over the data.
+        max_seconds: stop after about this long. One more pass then measures the objective.
+        seed: fixes the order in which examples are visited.
+        callback: called with each new `Check`, while the model holds the current weights. If it
+            returns True the fit stops.
+        progress: whether to show a progress bar.
+        batch_size: how many examples the model gets at once. By default 64, and for a
+            `LinearChain` as many as fit in a few megabytes.
+    """
+
+    max_passes: int = 1000
+    max_seconds: float | None = None
+    seed: int = 0
+    callback: Callable[[Check], bool | None] | None = None
+    progress: bool = False
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("max_passes", self.max_passes)
+        check_positive("seed", self.seed, or_zero=True)
+        if self.max_seconds is not None:
+            check_positive("max_seconds", self.max_seconds, or_zero=True)
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size)
+
+    @abstractmethod
+    def _start(self, problem: Problem, state: State | None, resumed: bool) -> Run:
+        """Begin from scratch, or from the `state` of a warm start or, if `resumed`, a checkpoint."""
+
+    @abstractmethod
+    def _identity(self) -> dict[str, Any]:
+        """The settings that must be the same for a checkpoint to be resumed."""
+
+    def _tolerance(self) -> float | None:
+        """The tolerance that the solver means to reach. Stopping short of it gives a warning."""
+        return None
+
+    def _stops_at(self, check: Check) -> bool:
+        gap, tolerance = check.gap, self._tolerance()
+        return gap is not None and tolerance is not None and gap <= tolerance
+
+    def fit(
+        self,
+        model: nn.Module,
+        xs: Sequence[Any],
+        ys: Sequence[Any],
+        *,
+        sample_weight: Any = None,
+        warm_start: Result | None = None,
+        checkpoint: PathLike | None = None,
+        resume: bool = False,
+    ) -> Result:
+        """Train `model` in place, on its own device.
+
+        Ctrl-C leaves the best weights so far in the model, and raises `TrainingInterrupted`.
+
+        Args:
+            model: a module from a list of x to a structure.
+            xs, ys: the n inputs, and their true outputs without padding.
+            sample_weight: (n,), multiplies each example's loss.
+            warm_start: an earlier result on the same examples, perhaps with another C.
+            checkpoint: a file in which to keep the solver's state as it runs.
+            resume: go on from `checkpoint`. Other data or settings are refused, but for the limits.
+        """
+        self.__post_init__()
+        if warm_start is not None and not isinstance(warm_start, Result):
+            raise InputTypeError(f"warm_start must be the result of a fit, got {warm_start!r:.60}")
+        if resume and (checkpoint is None or warm_start is not None):
+            raise InputError("resume=True needs a checkpoint, and takes no warm_start")
+        group = getattr(self, "process_group", None)
+        with torch.inference_mode(False), torch.no_grad():
+            monitor = Monitor(
+                self.max_passes, self.max_seconds, self.seed, self.callback is not None
+            )
+            problem = Problem(model, xs, ys, sample_weight, self.batch_size, group)
+            with in_mode(model, training=False), monitor.watch(problem, self.progress):
+                identity = {"solver": type(self).__name__, **self._identity()}
+                file = None if checkpoint is None else Checkpoint(checkpoint, problem, identity)
+                if file is not None and resume:
+                    run = file.resume(monitor, lambda state: self._start(problem, state, True))
+                else:
+                    run = self._start(problem, warm_start and warm_start._state, False)
+                return self._loop(run, monitor, file)
+
+    def _loop(self, run: Run, monitor: Monitor, file: Checkpoint | None) -> Result:
+        try:
+            while True:
+                check = monitor.record(*run.check(), keep_best=run.keeps_best)
+                called_off = monitor.ranks.any(
+                    self.callback is not None and bool(self.callback(check))
+                )
+                done = called_off or run.finished or self._stops_at(check)
+                limited = not done and monitor.at_limit()
+                if file is not None:
+                    file.save(monitor, run.state, force=done or limited)
+                if done or limited:
+                    break
+                run.advance(monitor)
+        except KeyboardInterrupt:
+            if not monitor.history:
+                raise
+            raise TrainingInterrupted(self._result(run, monitor, {})) from None
+        result = self._result(run, monitor, run.state())
+        if limited and not result.converged and (tolerance := self._tolerance()) is not None:
+            reached = "" if result.gap is None else f"at a duality gap of {result.gap:.3g}, "
+            warnings.warn(
+                f"{type(self).__name__} stopped after {check.passes} passes {reached}short of "
+                f"tol={tolerance:g}. The best weights are kept; raise max_passes or max_seconds",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        return result
+
+    def _result(self, run: Run, monitor: Monitor, state: State) -> Result:
+        last = monitor.history[-1]
+        converged = run.converged or Solver._stops_at(self, last)
+        state = state | {"weights": as_array(monitor.kept)}
+        return Result(last.primal, last.dual, converged, monitor.history, run.updates, state)
+
+
+@dataclass(kw_only=True)
+class DualSolver(Solver):
+    """The further settings of the solvers that minimise ½‖w‖² + C Σₙ hingeₙ for a linear model.
+
+    Args:
+        C: the weight of the summed losses.
+        tol: stop once (primal - dual) / primal is at most this.
+    """
+
+    C: float = field(default=1.0, kw_only=False)
+    tol: float = 1e-3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_positive("C", self.C)
+        check_positive("tol", self.tol, or_zero=True)
+
+    def _identity(self) -> dict[str, Any]:
+        return {"C": self.C, "seed": self.seed}
+
+    def _tolerance(self) -> float:
+        return self.tol

@@ -1,0 +1,74 @@
+"""The n-slack cutting plane."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from structlearn.solvers.base import DualSolver, Run, check_positive
+from structlearn.solvers.chain_sets import open_working_sets
+from structlearn.solvers.monitor import Monitor
+from structlearn.solvers.problem import Problem
+from structlearn.solvers.result import Check, State
+
+_IDLE_PASSES = 10  # a constraint without weight for this long is dropped
+_MAX_SWEEPS = 500
+
+
+@dataclass(kw_only=True)
+class CuttingPlane(DualSolver):
+    """The n-slack cutting plane of Tsochantaridis et al. (2005): the fewest searches of all.
+
+    It minimises ½‖w‖² + C Σₙ ξₙ subject to w·(φ(xₙ, y*ₙ) − φ(xₙ, y)) ≥ Δ(y*ₙ, y) − ξₙ and ξₙ ≥ 0.
+    A pass adds each example's most violated constraint to its working set, if it is violated by more
+    than ε beyond ξₙ. The QP over the working sets is then solved again, from the last dual weights.
+    The result's `working_sets` shows the constraints and their weights.
+
+    Args:
+        epsilon: a fixed ε. The fit then ignores `tol`, and stops when nothing is added and the
+            objective is proved within C·n·ε of the optimum. By default ε shrinks with the gap.
+        C, tol, max_passes, max_seconds, seed, callback, progress, batch_size: see `DualSolver`.
+    """
+
+    epsilon: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.epsilon is not None:
+            check_positive("epsilon", self.epsilon)
+
+    def _start(self, problem: Problem, state: State | None, resumed: bool) -> Run:
+        return _CuttingPlaneRun(problem, self, state)
+
+    def _identity(self) -> dict[str, Any]:
+        return super()._identity() | {"epsilon": self.epsilon}
+
+    def _stops_at(self, check: Check) -> bool:
+        return self.epsilon is None and super()._stops_at(check)
+
+
+class _CuttingPlaneRun(Run):
+    def __init__(self, problem: Problem, solver: CuttingPlane, state: State | None) -> None:
+        self._problem, self._fixed = problem, solver.epsilon
+        self._sets = open_working_sets(problem, solver.C, state)
+        self._total_cap, self._gap = solver.C * problem.total_weight, 0.0
+
+    def check(self) -> tuple[float, float]:
+        dual, before = self._sets.settle(), self._sets.count
+        # Whatever is left out then makes up at most a tenth of the gap.
+        epsilon = self._fixed or 0.1 * self._gap / self._total_cap
+        primal = self._problem.weights.half_square() + self._sets.grow(epsilon)
+        self._gap = primal - dual
+        if self._fixed is not None and self._sets.count == before:
+            self.finished = self._gap <= self._total_cap * self._fixed
+        return primal, dual
+
+    def advance(self, monitor: Monitor) -> None:
+        random = monitor.random()
+        for _ in range(_MAX_SWEEPS):
+            gap = self._sets.sweep(random.permutation(self._sets.everyone))
+            if gap <= 0.2 * self._gap or monitor.out_of_time():
+                break
+        self._sets.prune(_IDLE_PASSES)
+        monitor.count_pass()
+
+    def state(self) -> State:
+        return self._sets.state()

@@ -1,0 +1,59 @@
+"""Block-coordinate Frank-Wolfe."""
+
+from dataclasses import dataclass
+from math import inf
+
+from structlearn.solvers.base import DualSolver, Run
+from structlearn.solvers.chain_sets import open_working_sets
+from structlearn.solvers.monitor import Monitor
+from structlearn.solvers.problem import Problem
+from structlearn.solvers.result import State
+
+
+@dataclass(kw_only=True)
+class FrankWolfe(DualSolver):
+    """Block-coordinate pairwise Frank-Wolfe: usually the fastest dual solver on a CPU.
+
+    It minimises ½‖w‖² + C Σₙ hingeₙ. A pass visits the examples in a random order. For each it finds
+    the most violated output, and moves dual weight to it from the least violated active one
+    (Lacoste-Julien et al., 2013; Osokin et al., 2016). For a `LinearChain` on the CPU the whole pass
+    is compiled.
+
+    A check of the true duality gap takes an extra pass, so it is made when the steps suggest that
+    `tol` is met, and each time the passes have doubled. With a `callback`, every pass has one.
+
+    Args:
+        C, tol, max_passes, max_seconds, seed, callback, progress, batch_size: see `DualSolver`.
+    """
+
+    def _start(self, problem: Problem, state: State | None, resumed: bool) -> Run:
+        return _FrankWolfeRun(problem, self, state)
+
+
+class _FrankWolfeRun(Run):
+    def __init__(self, problem: Problem, solver: FrankWolfe, state: State | None) -> None:
+        self._problem, self._tol = problem, solver.tol
+        self._sets = open_working_sets(problem, solver.C, state)
+        self._estimate = self._true_gap = inf
+
+    def check(self) -> tuple[float, float]:
+        dual = self._sets.settle()
+        primal = self._problem.weights.half_square() + self._sets.grow(inf)
+        self._true_gap = primal - dual
+        return primal, dual
+
+    def advance(self, monitor: Monitor) -> None:
+        # The steps' estimate of the gap is biased; the last check says by how much.
+        bias = self._true_gap / self._estimate if 0 < self._estimate < inf else 1.0
+        due, last = max(2 * monitor.passes, 4), monitor.history[-1]
+        while True:
+            self._estimate = self._sets.search_and_step(monitor)
+            self._sets.prune(self._sets.patience)
+            monitor.count_pass()
+            gap = bias * self._estimate
+            looks_done = gap <= self._tol * ((last.dual or 0.0) + gap)
+            if looks_done or monitor.passes >= due or monitor.watched or monitor.at_limit():
+                return
+
+    def state(self) -> State:
+        return self._sets.state()

@@ -1,0 +1,93 @@
+"""Full-batch L-BFGS, as in Nocedal and Wright, "Numerical Optimization", chapter 7.
+
+`torch.optim.LBFGS` cannot pause for a check without evaluating the objective twice, and allocates
+several vectors per iteration, which with millions of weights takes longer than the pass itself.
+"""
+
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from structlearn.kernels.compiled import as_array
+from structlearn.solvers.base import Run
+from structlearn.solvers.monitor import Monitor
+from structlearn.solvers.problem import Problem
+from structlearn.solvers.result import State
+
+_MEMORY, _MAX_BACKTRACKS = 6, 25
+
+
+class LbfgsRun(Run):
+    """See `Gradient`. Every evaluation of the objective counts as a pass."""
+
+    def __init__(self, problem: Problem, C: float, tol: float) -> None:
+        self._problem, self._C, self._tol = problem, C, tol
+        self._w, self._gradient = problem.weights.read(), problem.weights.zeros()
+        self._value = self._evaluate(self._w, self._gradient)
+        # Each step, the change in the gradient over it, and their inner product.
+        self._pairs: deque[tuple[Tensor, Tensor, float]] = deque()
+        self._spare: list[Tensor] = []
+
+    def _evaluate(self, w: Tensor, gradient: Tensor) -> float:
+        problem = self._problem
+        problem.weights.write(w)
+        loss = problem.total_loss("crf", gradient)
+        torch.add(w, gradient, alpha=self._C, out=gradient)
+        half_square = w.new_tensor(problem.weights.half_square(), dtype=torch.float64)
+        return problem.ranks.agree(half_square).item() + self._C * loss
+
+    def _dot(self, a: Tensor, b: Tensor) -> float:
+        return self._problem.ranks.agree(a @ b).item()  # so that all ranks decide alike
+
+    def _vector(self) -> Tensor:
+        return self._spare.pop() if self._spare else torch.empty_like(self._w)
+
+    def check(self) -> tuple[float, None]:
+        self.converged = self._dot(self._gradient, self._gradient) / 2 <= self._tol * self._value
+        self.finished |= self.converged
+        return self._value, None
+
+    def _direction(self) -> Tensor:
+        """Minus the inverse Hessian, as the pairs estimate it, times the gradient."""
+        direction, shares = torch.neg(self._gradient, out=self._vector()), []
+        if not self._pairs:
+            return direction.div_(max(self._dot(direction, direction) ** 0.5, 1.0))
+        for step, change, product in reversed(self._pairs):
+            shares.append(self._dot(step, direction) / product)
+            direction.sub_(change, alpha=shares[-1])
+        _, change, product = self._pairs[-1]
+        direction.mul_(product / self._dot(change, change))
+        for step, change, product in self._pairs:
+            direction.add_(step, alpha=shares.pop() - self._dot(change, direction) / product)
+        return direction
+
+    def advance(self, monitor: Monitor) -> None:
+        direction, w, gradient = self._direction(), self._vector(), self._vector()
+        slope, size = self._dot(direction, self._gradient), 1.0
+        for _ in range(_MAX_BACKTRACKS):
+            value = self._evaluate(torch.add(self._w, direction, alpha=size, out=w), gradient)
+            monitor.count_pass()
+            if value < self._value + 1e-4 * size * min(slope, 0.0):
+                self._accept(direction.mul_(size), w, gradient, value)
+                return
+            if monitor.at_limit():
+                break
+            # The minimum of the parabola through what is known, kept between 0.1 and 0.5 of it.
+            excess = max(value - self._value - size * slope, 1e-300)
+            size *= min(max(-size * slope / (2 * excess), 0.1), 0.5)
+        else:
+            self.finished = True  # rounding hides any further descent
+        self._problem.weights.write(self._w)
+
+    def _accept(self, step: Tensor, w: Tensor, gradient: Tensor, value: float) -> None:
+        change = torch.sub(gradient, self._gradient, out=self._gradient)
+        self._spare.append(self._w)
+        self._w, self._gradient, self._value = w, gradient, value
+        if (product := self._dot(step, change)) > 0:  # always, if the objective is convex
+            self._pairs.append((step, change, product))
+        if len(self._pairs) > _MEMORY:
+            self._spare += self._pairs.popleft()[:2]
+
+    def state(self) -> State:
+        return {"last": as_array(self._w).copy()}

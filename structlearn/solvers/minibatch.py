@@ -1,0 +1,166 @@
+"""Minibatch steps with a torch optimizer."""
+
+import warnings
+from itertools import chain, islice, repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from structlearn.kernels.compiled import Array, as_array
+from structlearn.models.inference import in_mode
+from structlearn.solvers.base import Run
+from structlearn.solvers.monitor import Monitor
+from structlearn.solvers.problem import Problem
+from structlearn.solvers.result import State
+
+_DEFAULT_BATCH_SIZE = 32
+
+
+class MinibatchRun(Run):
+    """See `Gradient`. With `fading_rate`, the learning rate falls linearly from it to 0."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        C: float,
+        loss: str,
+        optimizer: Optimizer,
+        scheduler: Any,
+        fading_rate: float | None,
+    ) -> None:
+        self._problem, self._C, self._loss = problem, C, loss
+        self._optimizer, self._scheduler, self._fading_rate = optimizer, scheduler, fading_rate
+        self._batch_size = problem.batch_size or _DEFAULT_BATCH_SIZE
+        self._steps = problem.ranks.largest(-(-len(problem) // self._batch_size))
+        self._primals: list[float] = []  # after each pass, as the scheduler has seen them
+        self._scheduler_is_due = False
+        # For each parameter with sparse gradients, the steps of this pass that each row's decay covers.
+        self._decayed: dict[Tensor, Tensor] = {}
+
+    def check(self) -> tuple[float, None]:
+        problem = self._problem
+        for buffer in problem.model.buffers():  # each rank kept statistics of its own shard
+            problem.ranks.agree(buffer)
+        primal = problem.weights.half_square() + self._C * problem.total_loss(self._loss)
+        if self._scheduler_is_due:
+            self._schedule(primal)
+        return primal, None
+
+    def _schedule(self, primal: float) -> None:
+        self._scheduler_is_due = False
+        self._primals.append(primal)
+        if self._scheduler is not None:
+            self._scheduler.step(*[primal] * isinstance(self._scheduler, ReduceLROnPlateau))
+
+    def advance(self, monitor: Monitor) -> None:
+        problem, random = self._problem, monitor.random()
+        batches = chain(problem.shuffled(self._batch_size, random), repeat(None))
+        cards = [problem.device] if problem.device.type == "cuda" else []
+        with in_mode(problem.model, training=True), torch.random.fork_rng(cards):
+            for generator in [
+                torch.default_generator,
+                *(torch.cuda.default_generators[c.index] for c in cards),
+            ]:
+                generator.manual_seed(int(random.integers(2**62)))  # for dropout
+            for step, indices in enumerate(islice(batches, self._steps), 1):
+                if self._fading_rate is not None:
+                    done = (monitor.passes + (step - 1) / self._steps) / monitor.max_passes
+                    self._optimizer.param_groups[0]["lr"] = self._fading_rate * (1 - done)
+                self._step(indices, step)
+                if monitor.out_of_time():
+                    break
+        self._optimizer.zero_grad()
+        for covered in self._decayed.values():
+            covered.zero_()
+        self._scheduler_is_due = True
+        monitor.count_pass()
+
+    def _step(self, indices: Array | None, step: int) -> None:
+        """One step. Over a pass, the steps' gradients add up to `_steps` times the objective's."""
+        problem, parameters = self._problem, self._problem.weights.parameters
+        for parameter in parameters:
+            parameter.grad = None
+        with problem.ranks.together(), torch.enable_grad():
+            if indices is not None:  # otherwise this rank's shard has run out
+                batch = problem.batch(indices)
+                value = problem.losses(batch, self._loss).double() @ batch.sample_weight
+                if value.requires_grad:
+                    (value * (self._steps / problem.total_weight)).backward(inputs=parameters)
+        if problem.ranks.group is not None:
+            self._add_over_ranks()
+        for parameter in parameters:
+            parameter.grad = self._with_decay(parameter, step)
+        with torch.sparse.check_sparse_tensor_invariants(False):  # or Adagrad warns about them
+            self._optimizer.step()
+
+    def _add_over_ranks(self) -> None:
+        weights = self._problem.weights
+        total = weights.zeros()
+        for part, parameter in zip(weights.split(total), weights.parameters, strict=True):
+            if parameter.grad is not None:
+                part += parameter.grad
+        flags = [p.grad is not None and p.grad.is_sparse for p in weights.parameters]
+        self._problem.ranks.add(total)
+        sparse = self._problem.ranks.total(*flags)
+        for part, parameter, anywhere in zip(
+            weights.split(total), weights.parameters, sparse, strict=True
+        ):
+            parameter.grad = (part.to_sparse(1) if anywhere else part).to(parameter.dtype)
+
+    def _with_decay(self, parameter: Tensor, step: int) -> Tensor:
+        """The parameter's gradient, with that of ½‖w‖² / (C·n) added."""
+        gradient, decay = parameter.grad, 1 / (self._C * self._problem.total_weight)
+        if gradient is None:
+            gradient = torch.zeros_like(parameter)
+            gradient = gradient.to_sparse(1) if parameter in self._decayed else gradient
+        if not gradient.is_sparse:
+            return gradient.add_(parameter, alpha=decay)
+        gradient = gradient.coalesce()
+        if parameter not in self._decayed:
+            self._decayed[parameter] = parameter.new_zeros(
+                parameter.shape[: gradient.sparse_dim()], dtype=torch.float32
+            )
+        covered = self._decayed[parameter]
+        # The last step of a pass brings every row up to date.
+        index = gradient.indices() if step < self._steps else (covered >= 0).nonzero().T
+        rows = parameter[tuple(index)]
+        missed = (step - covered[tuple(index)]).view(-1, *[1] * (rows.dim() - 1))
+        covered[tuple(index)] = step
+        values = (decay * missed * rows).to(parameter.dtype)
+        owed = torch.sparse_coo_tensor(
+            index, values, parameter.shape, check_invariants=False, is_coalesced=True
+        )
+        return gradient + owed
+
+    def state(self) -> State:
+        state = {"last": as_array(self._problem.weights.read()), "primals": np.array(self._primals)}
+        tensors = {f"buffer.{name}": b for name, b in self._problem.model.named_buffers()}
+        for index, slots in self._optimizer.state_dict()["state"].items():
+            numbers = {k: v for k, v in slots.items() if isinstance(v, int | float | Tensor)}
+            tensors |= {f"optimizer.{index}.{name}": value for name, value in numbers.items()}
+        for name, value in tensors.items():
+            tensor = torch.as_tensor(value).to_dense()
+            tensor = tensor.float() if tensor.dtype is torch.bfloat16 else tensor
+            state[name] = tensor.numpy(force=True).copy()
+        return state
+
+    def load(self, state: State) -> None:
+        """Bring back the optimizer, the scheduler and the model's buffers."""
+        for name, buffer in self._problem.model.named_buffers():
+            buffer.copy_(torch.from_numpy(state[f"buffer.{name}"]))
+        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped yet
+            for primal in state["primals"].tolist():
+                self._schedule(primal)
+        slots: dict[int, dict[str, Any]] = {}
+        for name, array in state.items():
+            if name.startswith("optimizer."):
+                _, index, slot = name.split(".", 2)
+                is_count = array.ndim == 0 and array.dtype.kind == "i"
+                slots.setdefault(int(index), {})[slot] = (
+                    int(array) if is_count else torch.from_numpy(array)
+                )
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": slots})

@@ -1,0 +1,105 @@
+"""The structured perceptron."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from structlearn.kernels.compiled import Array, as_array
+from structlearn.solvers.base import Run, Solver, saved_vector
+from structlearn.solvers.chain_sets import as_corpus, in_pieces, search_all
+from structlearn.solvers.monitor import Monitor
+from structlearn.solvers.numba_chain import perceptron_pass
+from structlearn.solvers.problem import Problem
+from structlearn.solvers.result import State
+
+
+@dataclass(kw_only=True)
+class Perceptron(Solver):
+    """The structured perceptron of Collins (2002): on a mistake, w += φ(x, y*) − φ(x, ŷ).
+
+    It goes on from the model's weights, and has converged when a pass makes no mistake. It has no C
+    and no dual; `primal` is the summed perceptron loss, and `updates` counts the mistakes.
+
+    Args:
+        average: leave in the model the mean of w over all visits, which generalises better. The
+            last w is the one that a clean pass proves to separate the data.
+        max_passes, max_seconds, seed, callback, progress, batch_size: see `Solver`.
+    """
+
+    max_passes: int = 10
+    average: bool = True
+
+    def _start(self, problem: Problem, state: State | None, resumed: bool) -> Run:
+        return _PerceptronRun(problem, self.average, state, resumed)
+
+    def _identity(self) -> dict[str, Any]:
+        return {"average": self.average, "seed": self.seed}
+
+
+class _PerceptronRun(Run):
+    """The mean of w after each of V visits is w − lag / V, where lag sums each update times the
+    number of visits before it. So averaging touches only the weights that an update touches."""
+
+    keeps_best = False  # w = 0 has no loss at all
+    updates: int
+
+    def __init__(self, problem: Problem, average: bool, state: State | None, resumed: bool) -> None:
+        self._problem, self._corpus = problem, as_corpus(problem)
+        self._w = as_array(problem.weights.read())
+        self._lag = np.zeros(len(self._w) if average else 0, self._w.dtype)
+        self._visits = self.updates = 0
+        if state is not None:
+            self._w[:] = saved_vector(state, "last" if resumed else "weights", len(self._w))
+        if state is not None and resumed:
+            self._lag[:] = saved_vector(state, "lag", len(self._lag))
+            self._visits, self.updates, clean = map(int, saved_vector(state, "counts", 3))
+            self.converged = self.finished = bool(clean)
+
+    def check(self) -> tuple[float, None]:
+        problem, w = self._problem, self._w
+        if len(self._lag) and self._visits:
+            w = self._lag / -self._visits
+            w += self._w
+        problem.weights.write(torch.from_numpy(w))
+        if self._corpus is None or not np.isfinite(w).all():
+            return problem.total_loss("perceptron"), None
+        leads = search_all(self._corpus, w, with_cost=False)[1]
+        return float((leads.clip(min=0) * problem.sample_weight).sum()), None
+
+    def advance(self, monitor: Monitor) -> None:
+        problem, before = self._problem, self.updates
+        order = monitor.random().permutation(np.flatnonzero(problem.sample_weight))
+        problem.weights.write(torch.from_numpy(self._w))
+        for examples in order[:, None] if self._corpus is None else in_pieces(order):
+            if monitor.out_of_time():
+                break
+            if self._corpus is None:
+                self.updates += self._visit(examples)
+            else:
+                self.updates += perceptron_pass(
+                    self._corpus, self._w, self._lag, examples, problem.sample_weight, self._visits
+                )
+            self._visits += len(examples)
+        else:
+            self.converged = self.finished = self.updates == before
+        monitor.count_pass()
+
+    def _visit(self, example: Array) -> bool:
+        """Update on one example, given as an array (1,). Returns whether it was a mistake."""
+        problem, batch, index = self._problem, self._problem.batch(example), int(example[0])
+        guess = problem.own_output(index, problem.search(batch, with_cost=False)[0][0])
+        if torch.equal(guess, batch.y[0]):
+            return False
+        indices, values, _ = problem.constraint(index, guess, with_cost=False)
+        change = problem.sample_weight[index] * values
+        self._w[indices] += change
+        if len(self._lag):
+            self._lag[indices] += self._visits * change
+        problem.weights.write_at(indices, self._w[indices])
+        return True
+
+    def state(self) -> State:
+        counts = np.array([self._visits, self.updates, self.converged])
+        return {"last": self._w, "lag": self._lag, "counts": counts}

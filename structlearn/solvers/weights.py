@@ -1,0 +1,114 @@
+"""A model's trainable parameters as one vector, w."""
+
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from structlearn.kernels.compiled import Array, as_array
+from structlearn.models.inference import trainable
+from structlearn.models.packed import bounds_of
+
+_CHUNK = 1 << 16
+
+
+def dot(a: Tensor, b: Tensor) -> float:
+    """The inner product of two vectors in float64, without a float64 copy of a long one."""
+    if len(a) <= _CHUNK or not a.is_cpu:
+        return float(a.double() @ b.double())
+    return sum(dot(*pair) for pair in zip(a.split(_CHUNK), b.split(_CHUNK), strict=True))
+
+
+class Weights:
+    """Reads, writes and differentiates in w, (D,), in float32 or float64."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.parameters = trainable(model)
+        self.bounds = bounds_of([parameter.numel() for parameter in self.parameters])
+        self.size, self.device = int(self.bounds[-1]), self.parameters[0].device
+        self.dtype = reduce(torch.promote_types, [p.dtype for p in self.parameters], torch.float32)
+
+    def zeros(self) -> Tensor:
+        """A new vector of zeros."""
+        return torch.zeros(self.size, dtype=self.dtype, device=self.device)
+
+    def split(self, w: Tensor) -> list[Tensor]:
+        """Views of `w`, shaped as the parameters."""
+        parts = w.split(np.diff(self.bounds).tolist())
+        return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
+
+    @torch.no_grad()
+    def read(self, out: Tensor | None = None) -> Tensor:
+        """A copy of the model's weights, in `out` if given."""
+        out = self.zeros() if out is None else out
+        for part, parameter in zip(self.split(out), self.parameters, strict=True):
+            part.copy_(parameter)
+        return out
+
+    @torch.no_grad()
+    def write(self, w: Tensor | None) -> None:
+        """Copy `w` into the model. None stands for zeros."""
+        for index, parameter in enumerate(self.parameters):
+            if w is None:
+                parameter.zero_()
+            else:
+                parameter.copy_(
+                    w[self.bounds[index] : self.bounds[index + 1]].view(parameter.shape)
+                )
+
+    @torch.no_grad()
+    def write_at(self, indices: Array, values: Array) -> None:
+        """Set the weights at the sorted `indices` of w."""
+        cuts = np.searchsorted(indices, self.bounds)
+        for parameter, offset, begin, end in zip(
+            self.parameters, self.bounds, cuts, cuts[1:], strict=False
+        ):
+            places = torch.from_numpy(indices[begin:end] - offset).to(self.device)
+            parameter.put_(places, torch.from_numpy(values[begin:end]).to(parameter))
+
+    def saved(self) -> Tensor | None:
+        """What `write` needs to bring the present weights back. Zeros take no memory."""
+        return self.read() if any(p.count_nonzero() for p in self.parameters) else None
+
+    @torch.no_grad()
+    def half_square(self) -> float:
+        """½‖w‖² of the model's weights."""
+        return sum(dot(p.flatten(), p.flatten()) for p in self.parameters) / 2
+
+    def probe(self, scale: float) -> Tensor:
+        """Fixed pseudo-random weights, the same on every machine."""
+        pattern = torch.arange(1.0, min(self.size, 10_007) + 1, dtype=torch.float64).square().sin()
+        tile = (scale * pattern).to(self.device, self.dtype)
+        return tile.repeat(-(-self.size // len(tile)))[: self.size]
+
+    def add_gradient(self, value: Tensor, out: Tensor) -> None:
+        """Add the gradient of a scalar to the vector `out`."""
+        for part, gradient in zip(self.split(out), self._gradients(value), strict=True):
+            if gradient is not None:
+                part += gradient
+
+    def sparse_gradient(self, value: Tensor) -> tuple[Array, Array]:
+        """The gradient of a scalar, as its non-zero indices and their values, on the CPU."""
+        indices, values = [np.empty(0, np.int64)], [as_array(torch.empty(0, dtype=self.dtype))]
+        for begin, gradient in zip(self.bounds, self._gradients(value), strict=False):
+            if gradient is None:
+                continue
+            gradient = gradient.coalesce() if gradient.is_sparse else gradient
+            entries = as_array(
+                (gradient.values() if gradient.is_sparse else gradient).to(self.dtype)
+            )
+            places = np.flatnonzero(entries)
+            values.append(entries.ravel()[places])
+            if gradient.is_sparse and len(places):
+                sparse_shape = gradient.shape[: gradient.sparse_dim()]
+                rows = np.ravel_multi_index(tuple(as_array(gradient.indices())), sparse_shape)
+                row, column = np.divmod(places, entries[0].size)
+                places = rows[row] * entries[0].size + column
+            indices.append(begin + places)
+        return np.concatenate(indices), np.concatenate(values)
+
+    def _gradients(self, value: Tensor) -> tuple[Tensor | None, ...]:
+        if not value.requires_grad:
+            return (None,) * len(self.parameters)
+        return torch.autograd.grad(value, self.parameters, allow_unused=True)

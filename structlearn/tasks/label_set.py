@@ -1,0 +1,93 @@
+"""A tagger's labels, and the entity scheme that they follow."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structlearn import schemes
+from structlearn.constraints import Constraints
+from structlearn.errors import DataWarning, InputError, InputTypeError
+
+MAX_LABELS = 2000
+"""A search takes time in the square of this. The largest real tag sets have about 1,500."""
+
+
+@dataclass(frozen=True)
+class LabelSet:
+    """K labels in the order of their numbers. `scheme` is None unless they mark entities."""
+
+    labels: list[Any]
+    scheme: str | None
+
+    @classmethod
+    def learn(
+        cls, y: Sequence[Sequence[Any]], scheme: str | None
+    ) -> tuple["LabelSet", list[Tensor]]:
+        """The labels of `y`, and `y` in numbers. Sequences that break the scheme are repaired."""
+        found = {type(label) for label in chain.from_iterable(y)}
+        if not (
+            all(issubclass(t, str) for t in found)
+            or all(issubclass(t, int | np.integer) for t in found)
+        ):
+            kinds = " and ".join(sorted(kind.__name__ for kind in found))
+            raise InputTypeError(f"labels must be all strings or all integers, got {kinds}")
+        labels = set().union(*y)
+        if len(labels) > MAX_LABELS:
+            raise InputError(
+                f"there are {len(labels):,} different labels, over the limit of {MAX_LABELS:,}. "
+                "Are these the words or lemmas? Choose the label column with --label"
+            )
+        if scheme is not None:
+            scheme = schemes.detect_scheme(y) if scheme == "auto" else schemes.scheme_name(scheme)
+        if scheme is not None:
+            schemes.check_labels(labels, scheme)
+            y = _repaired(y, scheme)
+            labels = set().union(*y)
+            if schemes.OUTSIDE not in labels:  # a sentence of any length must have some labelling
+                lone = schemes.Span(schemes.split_label(min(labels))[1], 0, 1)
+                labels.update(schemes.encode([lone], 1, scheme))
+        ordered = np.array(
+            sorted(labels), object if isinstance(min(labels), str) else None
+        ).tolist()
+        numbers = {label: number for number, label in enumerate(ordered)}
+        joined = np.fromiter(map(numbers.__getitem__, chain.from_iterable(y)), np.int64)
+        return cls(ordered, scheme), list(torch.from_numpy(joined).split([len(s) for s in y]))
+
+    def constraints(self) -> Constraints | None:
+        """The moves that the scheme allows."""
+        return None if self.scheme is None else Constraints.from_labels(self.labels, self.scheme)
+
+    def costs(self, miss_cost: float) -> Any:
+        """The cost of a wrong label: `miss_cost` for an O inside an entity, and otherwise 1."""
+        if self.scheme is None or schemes.OUTSIDE not in self.labels:
+            return "hamming"
+        costs = torch.ones(len(self.labels), len(self.labels))
+        costs[:, self.labels.index(schemes.OUTSIDE)] = miss_cost
+        return costs.fill_diagonal_(0)
+
+
+def _repaired(y: Sequence[Sequence[str]], scheme: str) -> list[Sequence[str]]:
+    edge = [schemes.OUTSIDE]
+    moves = set(pairwise(chain(edge, *(chain(labels, edge) for labels in y))))
+    if all(schemes.may_follow(*move, scheme) for move in moves):
+        return list(y)
+    proper = [schemes.encode(schemes.spans(labels), len(labels), scheme) for labels in y]
+    changed = [
+        i
+        for i, pair in enumerate(zip(y, proper, strict=True))
+        for a, b in zip(*pair, strict=True)
+        if a != b
+    ]
+    warnings.warn(
+        f"repaired {len(changed)} of the labels, which broke the {scheme} scheme as an I- that opens "
+        f"an entity does; the first is in sentence {changed[0] + 1}",
+        DataWarning,
+        stacklevel=4,
+    )
+    return list(proper)
