@@ -64,7 +64,8 @@ class _Chunk(NamedTuple):
         y1, x1, widths = self.top + tops[:, None, None], self.left + lefts[:, None], widths + 1
         down = (bottom.minimum(y1 + self.height) - top.maximum(y1)).clamp(min=0)
         shared = down * (right.minimum(x1 + widths) - left.maximum(x1)).clamp(min=0)
-        return shared / ((right - left) * (bottom - top) + self.height * widths - shared)
+        union = (right - left) * (bottom - top) + self.height * widths - shared
+        return torch.div(shared, union)
 
 
 def _chunks(maps: Maps, bad: Tensor) -> Iterator[_Chunk]:
