@@ -1,0 +1,310 @@
+"""Finds one kind of object in images."""
+
+import logging
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from structlearn import solvers
+from structlearn.devices import resolve_device
+from structlearn.errors import DataWarning, InputError, TrainingInterrupted
+from structlearn.io.images import ImageLike, read_image
+from structlearn.io.output import check_writable
+from structlearn.io.text import PathLike
+from structlearn.iou import unchecked_iou
+from structlearn.solvers.base import Solver, check_positive
+from structlearn.structures.checks import check_count
+from structlearn.tasks.estimator import Estimator
+from structlearn.tasks.localizer_backbone import Backbone, BackboneLike
+from structlearn.tasks.localizer_cells import CellModel, FineTuning
+from structlearn.tasks.localizer_data import as_list, each_image, relative_boxes
+from structlearn.tasks.localizer_drawing import draw_boxes
+from structlearn.tasks.localizer_file import load_model, save_model
+from structlearn.tasks.localizer_model import BoxModel, Example
+from structlearn.tasks.localizer_store import FeatureStore
+from structlearn.tasks.localizer_windows import WindowModel
+
+_log = logging.getLogger(__name__)
+
+_HIT = 0.5  # the IoU from which a box counts as found
+_MOST_BOXES_FOR_FRANK_WOLFE = 2000  # it keeps a few hundred kilobytes of constraints for each
+_NOT_SAVED = ("backbone", "device", "progress")
+
+
+class Detection(NamedTuple):
+    """What was found in one image.
+
+    Attributes:
+        boxes: (k, 4), x1, y1, x2, y2 in pixels of the upright image, best first.
+        scores: (k,). They rank boxes, and are not probabilities.
+        score_map: with a backbone, each cell's score, (G, G), spanning the image; else None.
+    """
+
+    boxes: NDArray[np.float64]
+    scores: NDArray[np.float64]
+    score_map: NDArray[np.float32] | None
+
+    def draw(self, image: ImageLike) -> Image.Image:
+        """`image` with the boxes on it, and to its right any score map."""
+        return draw_boxes(read_image(image), *self)
+
+
+class Localizer(Estimator):
+    """One image in, one box out: a structured SVM with the cost 1 − IoU.
+
+    An image is a path, a Pillow image, an array or a tensor. A box is x1, y1, x2, y2 in pixels.
+
+    Args:
+        backbone: None slides a template of gradient histograms and colours over the image, and
+            needs no download. A name on Hugging Face, a folder or a module instead gives features
+            that score cells, and every box of cells is searched. A module is copied. It takes
+            (B, 3, S, S), normalised as for ImageNet, and gives (B, C, H, W) or tokens (B, N, C).
+        label: the name of the class, which the model file remembers for `structlearn box eval`.
+        solver: "frank-wolfe", "cutting-plane", "one-slack", "perceptron" or "gradient". By default
+            Frank-Wolfe, or beyond 2,000 boxes the gradient solver, whose memory does not grow.
+        C: the weight of the summed losses. By default it suits the features and the set's size.
+        tol: the relative duality gap at which a dual solver stops.
+        max_passes, max_seconds: limits on the solver. Computing the features comes on top.
+        mirror: without a backbone, whether the object's mirror image is the object too.
+        image_size: S, the side of the square to which a backbone's images are resized.
+        finetune_passes: after the solver, train the backbone too for this many passes, with Adam.
+        finetune_lr: Adam's learning rate.
+        seed: fixes the order of the examples.
+        device: "cpu", "cuda", "cuda:N" or "auto".
+        progress: whether to show progress bars.
+
+    Attributes:
+        model_: the fitted module.
+        result_: the solver's result; None after `load`.
+    """
+
+    model_: BoxModel
+    result_: solvers.Result | None
+
+    def __init__(
+        self,
+        backbone: BackboneLike | None = None,
+        *,
+        label: str | None = None,
+        solver: str | None = None,
+        C: float | None = None,
+        tol: float = 0.05,
+        max_passes: int | None = None,
+        max_seconds: float | None = None,
+        mirror: bool = True,
+        image_size: int = 224,
+        finetune_passes: int = 0,
+        finetune_lr: float = 1e-5,
+        seed: int = 0,
+        device: str | torch.device = "cpu",
+        progress: bool = False,
+    ) -> None:
+        self.backbone, self.label, self.solver, self.C, self.tol = backbone, label, solver, C, tol
+        self.max_passes, self.max_seconds = max_passes, max_seconds
+        self.mirror, self.image_size = mirror, image_size
+        self.finetune_passes, self.finetune_lr = finetune_passes, finetune_lr
+        self.seed, self.device, self.progress = seed, device, progress
+
+    @torch.inference_mode(False)
+    def fit(
+        self,
+        images: Iterable[ImageLike],
+        boxes: Iterable[Any],
+        *,
+        checkpoint: PathLike | None = None,
+        resume: bool = False,
+    ) -> Self:
+        """Train on images that show the object.
+
+        Ctrl-C keeps the best model so far, and raises `TrainingInterrupted`.
+
+        Args:
+            images: n images. Paths are read one at a time.
+            boxes: for each image a box (4,), or several (k, 4). Each of those is then an example
+                of weight 1 / k, in which the others do not count as mistakes.
+            checkpoint, resume: as in the solvers' `fit`. With fine-tuning they cover that stage.
+        """
+        images = as_list("images", images)
+        truths, image_aspects = relative_boxes(images, boxes)
+        weights = [1 / len(own) for own in truths for _ in own]
+        self._check_settings(checkpoint, resume)
+        model = self._new_model(truths, image_aspects)
+        C = model.default_c(len(images)) if self.C is None else self.C
+        stage = {"sample_weight": weights, "checkpoint": checkpoint, "resume": resume}
+        solver, tuner = self._solver(C, len(weights)), self._tuner()
+        _log.info(f"training on {len(weights):,} boxes in {len(images):,} images")
+        try:
+            with FeatureStore() as store:
+                pairs = zip(self._reading(images), truths, strict=True)
+                examples = [e for image, own in pairs for e in model.examples(image, own, store)]
+                _warn_of_poor_fits(examples)
+                xs, ys, _ = zip(*examples, strict=True)
+                result = solver.fit(
+                    model, xs, ys, **({"sample_weight": weights} if tuner else stage)
+                )
+            if tuner and isinstance(model, CellModel):
+                with FeatureStore() as store:
+                    tuned, pairs = FineTuning(model), zip(each_image(images), truths, strict=True)
+                    xs = tuple(
+                        e.x for image, own in pairs for e in tuned.examples(image, own, store)
+                    )
+                    result = tuner.fit(tuned, xs, ys, **stage)
+        except TrainingInterrupted as interrupt:
+            self.model_, self.result_ = model, interrupt.result
+            raise
+        self.model_, self.result_ = model, result
+        return self
+
+    def detect(self, image: ImageLike, top: int = 1) -> Detection:
+        """The `top` best boxes in one image that do not overlap much, or as many as there are."""
+        self._check_fitted()
+        check_count("top", top)
+        image = read_image(image)
+        with torch.no_grad():
+            boxes, scores, cells = self.model_.place(resolve_device(self.device)).find(image, top)
+        return Detection(
+            boxes.clamp(0, 1).numpy(force=True).astype(float) * (image.size * 2),
+            scores.numpy(force=True).astype(float),
+            None if cells is None else cells.numpy(force=True),
+        )
+
+    def predict(self, images: Iterable[ImageLike]) -> NDArray[np.float64]:
+        """The best box in each of n images, (n, 4)."""
+        self._check_fitted()
+        boxes = [self.detect(image).boxes[0] for image in self._reading(as_list("images", images))]
+        return np.reshape(boxes, (-1, 4))
+
+    def evaluate(self, images: Iterable[ImageLike], boxes: Iterable[Any]) -> dict[str, float]:
+        """ "corloc", the share of images with an IoU of 0.5 or more, "mean_iou" and "images".
+
+        A prediction is compared with the true box of its image that it overlaps most.
+        """
+        self._check_fitted()
+        images, ious = as_list("images", images), []
+        truths, _ = relative_boxes(images, boxes)
+        for image, own in zip(self._reading(images), truths, strict=True):
+            found = torch.from_numpy(self.detect(image).boxes / (image.size * 2))
+            ious.append(unchecked_iou(found, own.double()).max().item())
+        corloc = float(np.mean(np.array(ious) >= _HIT))
+        return {"corloc": corloc, "mean_iou": float(np.mean(ious)), "images": len(ious)}
+
+    def score(self, images: Iterable[ImageLike], boxes: Iterable[Any]) -> float:
+        """The "corloc" of `evaluate`."""
+        return self.evaluate(images, boxes)["corloc"]
+
+    def save(self, path: PathLike) -> None:
+        """Write the model atomically. A pretrained backbone that was not changed is only named."""
+        self._check_fitted()
+        settings = {k: v for k, v in self.get_params().items() if k not in _NOT_SAVED}
+        save_model(path, self.model_, settings)
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        backbone: BackboneLike | None = None,
+        device: str | torch.device = "cpu",
+    ) -> Self:
+        """Read a model file. No code from it is run.
+
+        Args:
+            path: the file.
+            backbone: where the model's backbone is now, if it has moved. If it was a module, one
+                of the same architecture; the file holds the weights.
+            device: where to predict.
+        """
+        target = resolve_device(device)
+        model, settings = load_model(path, backbone)
+        if backbone is None and isinstance(model, CellModel):
+            backbone = model.backbone.name
+        self = cls(backbone, device=device)
+        self.set_params(
+            **{k: settings[k] for k in self.get_params().keys() - _NOT_SAVED & settings.keys()}
+        )
+        self.model_, self.result_ = model.place(target), None
+        return self
+
+    def _check_settings(self, checkpoint: PathLike | None, resume: bool) -> None:
+        """Refuse now what would otherwise be refused after computing the features, or in `save`."""
+        if not isinstance(self.label, str | None):
+            raise InputError(f"label must be the name of a class, got {self.label!r:.40}")
+        if self.finetune_passes and self.backbone is None:
+            raise InputError("finetune_passes needs a backbone")
+        if resume and checkpoint is None:
+            raise InputError("resume=True needs a checkpoint")
+        if checkpoint is not None:
+            check_writable(checkpoint)
+            if resume:
+                open(checkpoint, "rb").close()
+
+    def _new_model(self, truths: list[Tensor], image_aspects: Tensor) -> BoxModel:
+        device, boxes = resolve_device(self.device), torch.cat(truths)
+        widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
+        if self.backbone is None:
+            aspects = image_aspects.repeat_interleave(torch.tensor([len(own) for own in truths]))
+            sizes, aspects = (widths * heights).sqrt(), aspects * widths / heights
+            return WindowModel.covering(sizes, aspects, bool(self.mirror)).place(device)
+        backbone = Backbone(self.backbone, self.image_size)
+        channels = len(backbone.signature(torch.device("cpu")))
+        largest = heights.max().item(), widths.max().item()
+        return CellModel(backbone, channels, largest).place(device)
+
+    def _solver(self, C: float, boxes: int) -> Solver:
+        name = self.solver or (
+            "frank-wolfe" if boxes <= _MOST_BOXES_FOR_FRANK_WOLFE else "gradient"
+        )
+        shared: dict[str, Any] = {"seed": self.seed, "progress": self.progress}
+        shared["max_seconds"] = self.max_seconds
+        if self.max_passes is not None:
+            shared["max_passes"] = self.max_passes
+        duals = {
+            "frank-wolfe": solvers.FrankWolfe,
+            "cutting-plane": solvers.CuttingPlane,
+            "one-slack": solvers.OneSlack,
+        }
+        if name in duals:
+            return duals[name](C=C, tol=self.tol, batch_size=16, **shared)
+        if name == "perceptron":
+            return solvers.Perceptron(**shared)
+        if name == "gradient":
+            rate = 0.01 if self.backbone is None else 0.3
+            return solvers.Gradient(C=C, lr=rate, batch_size=8, **({"max_passes": 10} | shared))
+        raise InputError(f"solver must be {', '.join(duals)}, perceptron or gradient, got {name!r}")
+
+    def _tuner(self) -> Solver | None:
+        if not self.finetune_passes:
+            return None
+        check_count("finetune_passes", self.finetune_passes)
+        check_positive("finetune_lr", self.finetune_lr)
+        return solvers.Gradient(
+            C=1e9,  # a penalty on the norm would pull the pretrained weights to zero
+            optimizer=lambda weights: torch.optim.Adam(weights, self.finetune_lr),
+            lr=self.finetune_lr,  # so that a checkpoint knows it
+            batch_size=4,
+            max_passes=self.finetune_passes,
+            max_seconds=self.max_seconds,
+            seed=self.seed,
+            progress=self.progress,
+        )
+
+    def _reading(self, images: list[ImageLike]) -> Iterable[Image.Image]:
+        hidden = not self.progress
+        return each_image(tqdm(images, "features", unit=" images", disable=hidden, mininterval=0.3))
+
+
+def _warn_of_poor_fits(examples: list[Example]) -> None:
+    if poor := [example.fit for example in examples if example.fit < _HIT]:
+        warnings.warn(
+            f"{len(poor):,} of {len(examples):,} true boxes are too small or too unusual in shape for "
+            f"the boxes that are searched, and the nearest stand in (worst IoU {min(poor):.2f})",
+            DataWarning,
+            stacklevel=4,
+        )

@@ -1,0 +1,87 @@
+"""Gradient histograms and colour contrasts on a grid of cells: features that need no download.
+
+The histograms follow Felzenszwalb, Girshick, McAllester and Ramanan (2010), "Object detection with
+discriminatively trained part-based models". A change here changes what saved weights mean.
+"""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.functional import pad
+
+CHANNELS = 36
+"""18 directions, 9 orientations, 2 measures of texture, 6 contrasts, and "outside the image"."""
+MIRRORED = [*((9 - d) % 18 for d in range(18)), *(18 + -o % 9 for o in range(9)), *range(27, 36)]
+"""The channel that each channel becomes when left and right change places."""
+
+_DIRECTIONS = 18
+_CLIP = 0.2  # keeps one strong edge from outweighing a cell
+
+
+def as_pixels(image: Image.Image) -> Tensor:
+    """An RGB image as bytes, (3, H, W)."""
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
+
+
+def pixel_channels(pixels: Tensor) -> Tensor:
+    """What cells average: bytes (3, H, W) to 18 gradient directions and 6 contrasts, (24, H, W)."""
+    colours = pixels / 255
+    return torch.cat([_gradients(colours), _contrasts(colours)])
+
+
+def cell_features(channels: Tensor, rows: int, columns: int) -> Tensor:
+    """`pixel_channels` on a grid, inside a border of one cell: (CHANNELS, rows+2, columns+2)."""
+    _, height, width = channels.shape
+    across = channels @ _averaging(width, columns, channels.device).T
+    cells = _averaging(height, rows, channels.device) @ across
+    directions, contrasts = cells[:_DIRECTIONS], cells[_DIRECTIONS:]
+    orientations = directions[:9] + directions[9:]
+
+    # A cell is divided by the gradient energy of each of the four 2×2 blocks that hold it.
+    energy = pad(orientations.square().sum(0, keepdim=True), (1, 1, 1, 1), mode="replicate")
+    scales = torch.stack(_corners((sum(_corners(energy), torch.tensor(1e-4))).rsqrt()))
+    histograms = (torch.cat([directions, orientations]) * scales).clamp(max=_CLIP).sum(0)
+    texture = histograms[:_DIRECTIONS].sum(0, keepdim=True)
+    strength = orientations.sum(0, keepdim=True).sqrt()
+
+    # The factors give the groups a similar spread, since one penalty holds all their weights.
+    inside = torch.cat([0.5 * histograms, 0.118 * texture, strength, 0.3 * contrasts])
+    outside = pad(torch.zeros_like(strength), (1, 1, 1, 1), value=0.5)
+    return torch.cat([pad(inside, (1, 1, 1, 1)), outside])
+
+
+def _corners(grid: Tensor) -> list[Tensor]:
+    return [grid[:, :-1, :-1], grid[:, :-1, 1:], grid[:, 1:, :-1], grid[:, 1:, 1:]]
+
+
+def _gradients(colours: Tensor) -> Tensor:
+    """The strongest colour's gradient, shared between its two nearest directions."""
+    padded = pad(colours.sqrt(), (1, 1, 1, 1), mode="replicate")
+    dx, dy = padded[:, 1:-1, 2:] - padded[:, 1:-1, :-2], padded[:, 2:, 1:-1] - padded[:, :-2, 1:-1]
+    square, strongest = (dx * dx + dy * dy).max(0, keepdim=True)
+    angle = dy.gather(0, strongest).atan2(dx.gather(0, strongest)) * (_DIRECTIONS / math.tau)
+    below, length = angle.floor(), square.sqrt()
+    above_share = (angle - below) * length
+    histogram = colours.new_zeros(_DIRECTIONS, *colours.shape[1:])
+    histogram.scatter_(0, below.long() % _DIRECTIONS, length - above_share)
+    return histogram.scatter_(0, (below.long() + 1) % _DIRECTIONS, above_share)
+
+
+def _contrasts(colours: Tensor) -> Tensor:
+    """How much lighter, darker, redder, greener, yellower and bluer than the whole image."""
+    red, green, blue = colours - colours.mean((1, 2), keepdim=True)
+    opponents = torch.stack([(red + green + blue) / 3, red - green, (red + green) / 2 - blue])
+    opponents /= opponents.square().mean((1, 2), keepdim=True).sqrt() + 0.02
+    return torch.cat([opponents, -opponents]).clamp(0, 3)
+
+
+@lru_cache(maxsize=1024)
+def _averaging(pixels: int, cells: int, device: torch.device) -> Tensor:
+    """Weights (cells, pixels) that fall from a cell's centre to its neighbours' centres."""
+    places = (torch.arange(pixels, device=device) + 0.5) * cells / pixels - 0.5
+    weights = (1 - (places - torch.arange(cells, device=device)[:, None]).abs()).clamp(min=0)
+    return weights / weights.sum(1, keepdim=True)
