@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from structlearn.errors import InputError, InputTypeError, NotSupportedError
+from structlearn.errors import BackendError, InputError, InputTypeError, NotSupportedError
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.kernels.dependencies import ops, reference, trees
 from structlearn.structures.builtin import BuiltinStructure, as_pytree, cast, entropy_of
@@ -47,6 +47,8 @@ class Dependencies(BuiltinStructure):
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
+        if self.backend == "triton":
+            raise BackendError("Dependencies has no triton back end; use 'auto'")
         check_tensor("arcs", self.arcs, "floats")
         shape = self.arcs.shape
         if len(shape) != 3 or shape[1] != shape[2] or shape[1] == 0:

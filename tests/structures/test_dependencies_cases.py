@@ -260,11 +260,29 @@ def test_a_compiled_graph_gives_the_same_answers(projective):
         compiled(arcs, y + (y == 0))
 
 
+def test_function_transforms(build):
+    arcs = torch.randn(3, 2, 4, 4, dtype=torch.float64)
+
+    def entropy(arcs):
+        return build(arcs, [3, 2]).entropy().sum()
+
+    expected = [torch.autograd.grad(entropy(a.requires_grad_()), a)[0] for a in arcs.clone()]
+    assert_close(torch.func.vmap(torch.func.grad(entropy))(arcs), torch.stack(expected))
+
+
 def test_no_tensor_is_made_on_another_device(space):
     arcs = torch.zeros(2, 4, 4, device="meta")
     s = sl.Dependencies(arcs, lengths=torch.tensor([3, 2], device="meta"), **space)
     found = [s.argmax(), s.marginals(), s.entropy(), s.sample(2), sl.hinge_loss(s, s.argmax())]
     assert all(tensor.is_meta for tensor in found)
+
+
+def test_the_reference_makes_no_tensor_on_the_default_device(space):
+    s = sl.Dependencies(torch.randn(2, 5, 5), backend="torch", **space)
+    expected = [s.argmax(), s.marginals(), sl.hinge_loss(s, s.argmax())]
+    with torch.device("meta"):
+        found = [s.argmax(), s.marginals(), sl.hinge_loss(s, s.argmax())]
+    assert_close(found, expected)
 
 
 @pytest.mark.cuda
@@ -292,7 +310,7 @@ def test_what_is_not_offered_raises_by_name():
     with pytest.raises(NotSupportedError, match="given"):
         sl.crf_loss(s, y, partial=True)
     with pytest.raises(BackendError, match="triton"):
-        sl.Dependencies(torch.zeros(1, 3, 3), backend="triton").argmax()
+        sl.Dependencies(torch.zeros(1, 3, 3), backend="triton")
 
 
 def test_bad_arguments():

@@ -67,11 +67,11 @@ def best_tree(
     batch = _Sentences(arcs, lengths)
     if projective:
         return batch.finish(*eisner.best_trees(batch.scores, single_root, 1))[0]
-    heads = torch.full(batch.words.shape, PAD)
+    heads = torch.full(batch.words.shape, PAD, device="cpu")
     for row, (scores, length) in enumerate(zip(batch.scores.cpu(), lengths.tolist(), strict=True)):
         end = max(length, 0) + 1
         if found := spanning.best_tree(scores[:end, :end], single_root):
-            heads[row, : len(found)] = torch.tensor(found)
+            heads[row, : len(found)] = heads.new_tensor(found)
     return heads.to(arcs.device).masked_fill(batch.bad[:, None], PAD)
 
 

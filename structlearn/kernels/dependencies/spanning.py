@@ -91,7 +91,7 @@ def best_tree(scores: Tensor, single_root: bool) -> list[int] | None:
     has no other choice, as if that cost more than any score could make up for.
     """
     size = len(scores)
-    scores, group_of = scores.clone(), torch.arange(size)
+    scores, group_of = scores.clone(), torch.arange(size, device=scores.device)
     choices: list[tuple[list[int], int, int]] = []  # a group's words, and the arc into it
     head_of: dict[int, int] = {}
     waiting = list(range(1, size))
@@ -110,7 +110,7 @@ def best_tree(scores: Tensor, single_root: bool) -> list[int] | None:
         while path[-1] != group and path[-1] in head_of:
             path.append(int(group_of[head_of[path[-1]]]))
         if path[-1] == group:
-            group_of[torch.isin(group_of, torch.tensor(path))] = group
+            group_of[torch.isin(group_of, group_of.new_tensor(path))] = group
             del head_of[group]
             waiting.append(group)
 
