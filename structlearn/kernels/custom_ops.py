@@ -50,7 +50,8 @@ def register_op(
 ) -> Callable[..., Any]:
     """Register `structlearn::name` for every device, and return it."""
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+    # After a graph break, the compiler would otherwise try to trace the kernel itself.
+    _LIBRARY.impl(name, torch._disable_dynamo(implementation), "CompositeExplicitAutograd")
     torch.library.register_fake(f"structlearn::{name}", fake, lib=_LIBRARY)
     op: Callable[..., Any] = getattr(torch.ops.structlearn, name).default
     torch.library.register_vmap(op, partial(_map_in_turn, op), lib=_LIBRARY)
@@ -219,7 +220,14 @@ def _opaque(
     """The second-order term as an op: a compiler would unroll the reference for each length."""
 
     def implementation(*arguments: Any) -> list[Tensor]:
-        terms = second_order(reference, arguments[:-1], arguments[-1], functional=True)
+        # An op runs with autograd switched off, deeper than `enable_grad` reaches.
+        keys, set_excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+        with (
+            set_excluded(keys.AutogradFunctionality, False),
+            set_excluded(keys.ADInplaceOrView, False),
+            torch.no_grad(),
+        ):
+            terms = second_order(reference, arguments[:-1], arguments[-1], functional=False)
         return [term.clone(memory_format=torch.contiguous_format) for term in terms]
 
     op = register_op(

@@ -2,8 +2,9 @@
 
 Numba's own `parallel=True` is of no use here: it changes torch's thread count, and kills forked
 DataLoader workers. Threads of our own would compete for cores with torch's OpenMP threads, which
-spin for milliseconds after every torch call. So those very threads do the work, and a thread pool
-stands in only where torch has no OpenMP that we can reach.
+spin for milliseconds after every torch call. So those very threads do the work, through the
+`parallel_for` of torch's stable C interface. A thread pool stands in where that cannot be reached,
+as on Windows, and in forked processes.
 """
 
 import ctypes
@@ -11,14 +12,20 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
+from math import sqrt
+from pathlib import Path
 from typing import Any
 
 import torch
 
-# A thread takes about this long to start work, so a smaller share is not worth handing over.
-_LEAST_NANOSECONDS_PER_THREAD = 60_000
+_Team = Callable[[Callable[[], None], int], None]
+
+# Threads take the GIL in turn to start their shares, so n of them need work / n + n · handover.
+_HANDOVER_NANOSECONDS = 30_000
 _IMPORTED_IN = os.getpid()
+_FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 
 
 def run_rows(function: Callable[..., None], rows: int, nanoseconds: float, *arguments: Any) -> None:
@@ -26,7 +33,7 @@ def run_rows(function: Callable[..., None], rows: int, nanoseconds: float, *argu
 
     `nanoseconds` estimates the work on one thread. At most `torch.get_num_threads()` threads run.
     """
-    shares = min(rows, int(nanoseconds / _LEAST_NANOSECONDS_PER_THREAD), torch.get_num_threads())
+    shares = min(rows, int(sqrt(nanoseconds / _HANDOVER_NANOSECONDS)), torch.get_num_threads())
     if shares <= 1:
         function(0, rows, *arguments)
         return
@@ -43,27 +50,48 @@ def run_rows(function: Callable[..., None], rows: int, nanoseconds: float, *argu
     _team(os.getpid())(work, shares)
     if errors:
         raise errors[0]
-    for first, last in ranges:  # none is left, unless Ctrl-C stopped a thread before it began
+    for first, last in ranges:  # none is left, unless a thread was stopped before it began
         function(first, last, *arguments)
 
 
 @cache
-def _team(process: int) -> Callable[[Callable[[], None], int], None]:
+def _team(process: int) -> _Team:
     """A function that runs `work` on this thread and others at once, and waits for them all."""
     # A forked child inherits OpenMP's record of its threads but not the threads, and would hang.
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if parallel is not None and process == _IMPORTED_IN and not multiprocessing.parent_process():
-        entry_type = ctypes.CFUNCTYPE(None, ctypes.py_object)
-        entry = entry_type(lambda work: work())
-        parallel.argtypes = [entry_type, ctypes.py_object, ctypes.c_uint, ctypes.c_uint]
-        parallel.restype = None
-        # Asking for fewer threads than torch does would make OpenMP stop and restart the rest.
-        return lambda work, _: parallel(entry, work, torch.get_num_threads(), 0)
+    if not _is_forked(process):
+        with suppress(OSError, AttributeError):
+            return _torch_team()
+    return _pool_team()
 
+
+def _is_forked(process: int) -> bool:
+    if process != _IMPORTED_IN:
+        return True
+    try:  # the fork may have come before this module was imported
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except (OSError, IndexError, ValueError):
+        flags = 0
+    return bool(flags & _FORKED_WITHOUT_EXEC or multiprocessing.parent_process())
+
+
+def _torch_team() -> _Team:
+    parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    index = ctypes.c_int64
+    entry_type = ctypes.CFUNCTYPE(None, index, index, ctypes.py_object)
+    entry = entry_type(lambda _begin, _end, work: work())
+    parallel_for.argtypes = [index, index, index, entry_type, ctypes.py_object]
+    parallel_for.restype = None  # if it fails, `run_rows` does what is left
+    return lambda work, threads: parallel_for(0, threads, 1, entry, work)
+
+
+def _pool_team() -> _Team:
     pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="structlearn")
 
     def run_in_pool(work: Callable[[], None], threads: int) -> None:
-        helpers = [pool.submit(work) for _ in range(threads - 1)]
+        helpers = []
+        with suppress(RuntimeError):  # no thread can start, or the interpreter is shutting down
+            for _ in range(threads - 1):
+                helpers.append(pool.submit(work))
         work()
         wait([helper for helper in helpers if not helper.cancel()])
 

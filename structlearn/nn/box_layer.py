@@ -47,7 +47,7 @@ class BoxLayer(nn.Module):
         check_cost_scale(costs)
         check_backend(backend)
         self.costs, self.backend, self.validate = costs, backend, validate
-        self.conv = nn.Conv2d(
+        self.conv = _CellScorer(
             channels, 1, kernel_size, padding=kernel_size // 2, device=device, dtype=dtype
         )
         self.size_table = (
@@ -88,6 +88,24 @@ class BoxLayer(nn.Module):
             backend=self.backend,
             validate=self.validate,
         )
+
+
+class _CellScorer(nn.Conv2d):
+    """A convolution to one channel that keeps the map's size.
+
+    Inductor compiles a convolution's backward pass anew for each size, so there this is a product.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return super().forward(input)
+        assert self.bias is not None
+        side, (height, width) = self.kernel_size[0], input.shape[2:]
+        taps = torch.einsum("bchw,cyx->yxbhw", input, self.weight[0])
+        taps = nn.functional.pad(taps, [side // 2] * 4)
+        offsets = [(y, x) for y in range(side) for x in range(side)]
+        moved = [taps[y, x, :, y : y + height, x : x + width] for y, x in offsets]
+        return (torch.stack(moved).sum(0) + self.bias).to(taps.dtype)[:, None]
 
 
 def _at_sides(table: Tensor, sides: Tensor) -> Tensor:

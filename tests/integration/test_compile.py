@@ -1,0 +1,160 @@
+"""torch.compile, and the registration of the ops that it relies on."""
+
+import pkgutil
+from contextlib import suppress
+from importlib import import_module
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import structlearn as sl
+import structlearn.kernels
+from tests.integration.networks import (
+    KINDS,
+    Answering,
+    Applying,
+    ChainNetwork,
+    answers,
+    assert_same,
+    for_each_kind,
+    outcome,
+    randomized,
+)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@for_each_kind
+def test_inductor_compiles_once_for_all_sizes_and_still_checks_labels(kind):
+    module = Answering(randomized(kind()))
+    compiled = torch.compile(module, fullgraph=True, dynamic=True)
+    batch = kind.batch(3, 7)  # sizes that are equal here would be taken to be always equal
+    assert_same(outcome(compiled, batch), outcome(module, batch))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for rows, size in [(3, 12), (2, 2), (5, 3), (8, 8), (3, 33)]:
+            batch = kind.batch(rows, size)
+            assert_same(outcome(compiled, batch), outcome(module, batch), 1e-3)
+        with pytest.raises(sl.errors.InputError, match=r"y\[0.* is .*99"):
+            compiled(batch[0], batch[1].clamp(min=1), torch.full_like(batch[2], 99))
+
+
+@for_each_kind
+def test_the_other_methods_trace_whole_and_once(kind):
+    network = randomized(kind())
+
+    def module(x, extent, y):
+        s = network(x, extent)
+        rival = s.loss_augmented_argmax(y)
+        terms = s.log_partition() + s.entropy() + s.log_prob(y) + s.score(rival) + s.cost(y, rival)
+        if kind is ChainNetwork:
+            terms = terms + sl.crf_loss(s, y.where(y != 1, -100), partial=True)
+            terms = terms + sl.nn.token_confidences(s).sum(1)
+        return terms.sum() + sl.perceptron_loss(s, y), rival
+
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    for stance, rows, size in [("default", 3, 7), ("fail_on_recompile", 4, 2)]:
+        batch = kind.batch(rows, size)
+        with torch.compiler.set_stance(stance):
+            actual = outcome(compiled, batch, network.parameters())
+        assert_same(actual, outcome(module, batch, network.parameters()))
+
+
+@for_each_kind
+def test_a_compiled_network_can_return_its_structure(kind):
+    network = randomized(kind())
+    compiled = torch.compile(network, fullgraph=True, backend="aot_eager")
+    batch = kind.batch(3, 5)
+    actual = outcome(
+        lambda x, extent, y: answers(compiled(x, extent), y), batch, network.parameters()
+    )
+    assert_same(actual, outcome(Answering(network), batch))
+
+
+@for_each_kind
+def test_an_op_met_outside_any_graph_is_not_traced_into(kind):
+    exported = torch.export.export(
+        Applying(lambda *s: kind.structure(*s).argmax()), (*kind.scores(),)
+    )
+    untraced = torch.compiler.disable(exported.graph_module.forward, recursive=False)
+    scores, graphs = kind.scores(), []
+    compiled = torch.compile(lambda *s: untraced(*s), backend=lambda g, _: graphs.append(g) or g)
+    assert torch.equal(compiled(*scores)[0], kind.structure(*scores).argmax())
+    assert not graphs
+
+
+def test_a_wider_box_layer_scores_cells_alike_when_compiled():
+    layer, features = sl.nn.BoxLayer(2, kernel_size=3), torch.randn(3, 2, 4, 5, requires_grad=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    cells = [each(features).cells for each in (compiled, layer)]
+    leaves = [features, *layer.parameters()]
+    assert_same(*[(each, torch.autograd.grad(each.square().sum(), leaves)) for each in cells])
+
+
+def test_the_pytorch_crf_stand_in_compiles():
+    crf = sl.compat.CRF(4)
+    compiled = torch.compile(crf, fullgraph=True, backend="aot_eager")
+    emissions, tags, mask = torch.randn(5, 3, 4), torch.randint(4, (5, 3)), torch.ones(5, 3).bool()
+    assert_same(compiled(emissions, tags, mask), crf(emissions, tags, mask))
+    with pytest.raises(ValueError, match="first timestep"):
+        compiled(emissions, tags, ~mask)
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps the arguments of one call of each of our ops, for each choice of its options."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "structlearn":
+            options = tuple(a for a in args if a is None or isinstance(a, bool))
+            self.calls.setdefault((op, options), args)
+        return op(*args, **(kwargs or {}))
+
+
+def structures():
+    for kind in KINDS.values():
+        yield kind.structure(*[scores.requires_grad_() for scores in kind.scores()])
+    yield sl.Chain(torch.randn(2, 3, 3, requires_grad=True), torch.randn(2, 2, 3, 3))
+    for projective in (False, True):
+        yield sl.Dependencies(torch.randn(2, 4, 4, requires_grad=True), projective=projective)
+
+
+def registered_ops():
+    for module in pkgutil.iter_modules(structlearn.kernels.__path__):
+        if module.ispkg:
+            import_module(f"structlearn.kernels.{module.name}.ops")
+    names = torch._C._dispatch_get_all_op_names()
+    return {name for name in names if name.startswith("structlearn::")}
+
+
+def test_opcheck_passes_on_every_op():
+    checked = set()
+    for s in structures():
+        with Recorder() as recorder:
+            y = s.argmax()
+            answers(s, y)[0].backward()
+            s.loss_augmented_argmax(y)
+            for search in (s.sample, s.topk):
+                with suppress(sl.errors.NotSupportedError):
+                    search(2)
+            with torch.no_grad():
+                s.log_partition(), sl.perceptron_loss(s, y)
+        for (op, _), arguments in recorder.calls.items():
+            # Only a value op, which returns several tensors, has a derivative.
+            is_value_op = len(op._schema.returns) > 1
+            scores = len(op._schema.returns) - 1 if is_value_op else 0
+            arguments = list(
+                pytree.tree_map_only(torch.Tensor, lambda a: a.detach().clone(), arguments)
+            )
+            for tensor in arguments[:scores]:
+                tensor.requires_grad_()
+            torch.library.opcheck(op, tuple(arguments))
+            checked.add(op.name())
+    assert checked == registered_ops()
