@@ -17,7 +17,7 @@ import structlearn as sl
 from structlearn.errors import FileFormatError
 from structlearn.io.output import atomic_write, check_writable
 from structlearn.io.tokens import TokenFile
-from structlearn.models.linear_arcs import LinearArcs
+from structlearn.models import LinearArcs
 
 ATTRIBUTES = ["word", "suffix", "tag", "tag-1", "tag+1", "tag-2", "tag+2", "word-1", "word+1"]
 # What a feature reads of the head, and of the dependent. Each is joined once with the arc's

@@ -1,6 +1,6 @@
 """The linear, arc-factored model of dependency trees."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ class LinearArcs(LinearModel):
         if not xs:
             arcs = self.weight.new_zeros(0, size, size) + self.weight[:0].sum()
         elif self.sparse_grad and not any(x.is_floating_point() for x in xs):
-            arcs = _SumWeights.apply(self.weight, xs, size)
+            arcs = _sum_sparsely(self.weight, xs, size)
         else:
             pad = torch.nn.functional.pad
             arcs = torch.stack([pad(self._score(x), (0, size - len(x)) * 2) for x in xs])
@@ -107,8 +107,7 @@ class LinearArcs(LinearModel):
             read = (positions > 0) & (positions != positions.T)
             return x.where(read[..., None], 0) @ self.weight
         if self.sparse_grad:
-            scores: Tensor = _SumWeights.apply(self.weight, [x], size)[0]
-            return scores
+            return _sum_sparsely(self.weight, [x], size)[0]
         return _sum_weights(self.weight, x)
 
 
@@ -148,3 +147,6 @@ class _SumWeights(torch.autograd.Function):
         kept = features >= 0
         index, values = features[kept][None], values[kept]
         return torch.sparse_coo_tensor(index, values, ctx.shape, check_invariants=False), None, None
+
+
+_sum_sparsely: Callable[[Tensor, list[Tensor], int], Tensor] = _SumWeights.apply

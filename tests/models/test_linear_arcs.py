@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import structlearn as sl
 from structlearn.errors import InputError, InputTypeError
-from structlearn.models.linear_arcs import LinearArcs
+from structlearn.models import LinearArcs
 from tests.conformance.suite import LOSSES
 
 FEATURES = 11

@@ -10,7 +10,7 @@ from torch import nn
 
 import structlearn as sl
 from structlearn.errors import InputError
-from structlearn.models.linear_arcs import LinearArcs
+from structlearn.models import LinearArcs
 from tests.conformance.test_dependencies import all_trees
 from tests.conformance.test_torch_struct import SegmentsCase, SpansCase
 

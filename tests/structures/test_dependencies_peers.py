@@ -1,4 +1,4 @@
-"""Sentences too long to enumerate, against networkx, torch-struct and a plain determinant."""
+"""Dependency trees against networkx, torch-struct, a plain determinant and enumeration."""
 
 from math import inf
 
@@ -9,7 +9,7 @@ import torch_struct
 from torch.testing import assert_close
 
 import structlearn as sl
-from tests.conformance.test_dependencies import is_tree
+from tests.conformance.test_dependencies import all_trees, is_tree
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*arg_constraints")
 either = pytest.mark.parametrize("single_root", [True, False])
@@ -84,6 +84,22 @@ def test_the_back_ends_agree_from_flat_scores_to_steep_ones(projective, single_r
     assert_close(fast.log_partition(), plain.log_partition(), **exactly)
     assert_close(fast.marginals(), plain.marginals(), **exactly)
     assert_close(fast.marginals()[:, 1:].sum(2), (fast.argmax() >= 0).double(), **exactly)
+
+
+@either
+@pytest.mark.parametrize("projective", [True, False])
+def test_many_sparse_graphs_against_enumeration(backend, projective, single_root):
+    arcs = torch.randn(300, 6, 6, dtype=torch.float64) * 10 ** (4 * torch.rand(300, 1, 1) - 1)
+    arcs = arcs.masked_fill(torch.rand(arcs.shape) < 0.8 * torch.rand(300, 1, 1), -inf)
+    listed = torch.tensor(all_trees(5, projective, single_root))
+    scores = arcs[:, range(1, 6), listed].sum(2)
+    parts = torch.nn.functional.one_hot(listed).double()
+    s = sl.Dependencies(arcs, projective=projective, single_root=single_root, backend=backend)
+    assert_close(s.score(s.argmax()), scores.amax(1))
+    assert_close(s.score(s.sample(1)[0]) > -inf, scores.amax(1) > -inf)
+    assert_close(s.log_partition(), scores.logsumexp(1), atol=1e-10, rtol=0)
+    expected = torch.tensordot(scores.softmax(1).nan_to_num(), parts, 1)
+    assert_close(s.marginals()[:, 1:], expected, atol=1e-10, rtol=0)
 
 
 @either

@@ -28,6 +28,7 @@ from structlearn.kernels.simd import load, multiply_add, splat, store
 _INNER = 4
 _RULES = (*RULES, RULES[OPEN_RIGHT])
 _BEST, _PROBABILITIES, _LOGS = range(3)
+_Mode = int | np.int64  # passed as an int64, or Numba would compile each helper once per mode
 _LOWEST, _TINY = -np.finfo(np.float64).max, 1e-300
 
 
@@ -41,7 +42,7 @@ def _clear(chart: Array, length: int, value: float) -> None:
 
 
 @helper
-def _join(mode: int, chart: Array, kind: int, width: int, count: int) -> None:
+def _join(mode: _Mode, chart: Array, kind: int, width: int, count: int) -> None:
     """Build the `count` spans of one kind and width from their halves."""
     first, second, offset, gap = _RULES[kind]
     for i in range(0, count, LANES):
@@ -68,7 +69,7 @@ def _join(mode: int, chart: Array, kind: int, width: int, count: int) -> None:
 
 
 @helper
-def _inside(mode: int, table: Array, length: int, single_root: bool, chart: Array) -> float:
+def _inside(mode: _Mode, table: Array, length: int, single_root: bool, chart: Array) -> float:
     """Fill the chart from the arcs in `table`, and return the value of the whole sentence."""
     nothing, neutral = (0.0, 1.0) if mode == _PROBABILITIES else (-inf, 0.0)
     _clear(chart, length, nothing)
@@ -95,7 +96,7 @@ def _inside(mode: int, table: Array, length: int, single_root: bool, chart: Arra
 
 
 @helper
-def _hand_down(mode: int, chart: Array, kind: int, width: int, count: int, mass: Array) -> None:
+def _hand_down(mode: _Mode, chart: Array, kind: int, width: int, count: int, mass: Array) -> None:
     """Share the marginals of the `count` spans of one kind and width among their halves."""
     first, second, offset, gap = _RULES[kind]
     for i in range(0, count, LANES):
@@ -116,7 +117,7 @@ def _hand_down(mode: int, chart: Array, kind: int, width: int, count: int, mass:
 
 
 @helper
-def _outside(mode: int, chart: Array, length: int, mass: Array, marginals: Array) -> None:
+def _outside(mode: _Mode, chart: Array, length: int, mass: Array, marginals: Array) -> None:
     """Fill one row's `marginals` (T+1, T+1) from its chart."""
     _clear(mass, length, 0.0)
     mass[RIGHT, length, 0] = 1.0
