@@ -49,8 +49,8 @@ def best_box(
         scores, keys = _results(shapes, count)
         found = (truths, bounds, reached, scores, keys)
         launch(score_boxes, (rows * count,), *maps, *found, *_layout(maps), costs, num_warps=1)
-    arguments = (maps.shapes, truths, scores, keys, boxes, count, height, width, int(has_truths))
-    launch(pick_boxes, (rows,), *arguments, num_warps=4)
+    sizes = (count, height, width, int(has_truths))
+    launch(pick_boxes, (rows,), maps.shapes, truths, scores, keys, boxes, *sizes, num_warps=4)
     return boxes
 
 

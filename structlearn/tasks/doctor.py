@@ -1,0 +1,156 @@
+"""Describes this installation, and checks its kernels against the torch reference."""
+
+import platform
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib import metadata
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from structlearn import __version__
+from structlearn.kernels.backends import (
+    CompileError,
+    automatic_backend,
+    has_kernels,
+    is_interpreting,
+)
+from structlearn.losses import crf_loss, hinge_loss
+from structlearn.structures.boxes import Boxes
+from structlearn.structures.chain import Chain
+from structlearn.structures.dependencies import Dependencies
+
+_TOLERANCE = 1e-4
+_CPU = torch.device("cpu")
+
+_Scores = Callable[..., Tensor]
+
+
+def _chains(scores: _Scores, large: bool) -> Iterator[Chain]:
+    """The label counts pick each of the Triton tiles in turn."""
+    length = 150 if large else 4
+    mask = torch.ones(2, length, dtype=torch.bool)
+    mask[0, 1] = False
+    for labels in (5, 20, 50, 150) if large else (5,):
+        transitions = scores(labels, labels).fill_diagonal_(-inf)
+        yield Chain(scores(2, length, labels), transitions, start=scores(labels), mask=mask)
+    yield Chain(scores(2, length, 3), scores(2, length - 1, 3, 3), end=scores(3), mask=mask)
+
+
+def _boxes(scores: _Scores, large: bool) -> Iterator[Boxes]:
+    height, width = (20, 40) if large else (3, 2)
+    shapes = torch.tensor([[height, width], [height - 1, width - 1]])
+    yield Boxes(scores(2, height, width), shapes=shapes)
+    yield Boxes(scores(2, height, width), size_scores=scores(height, width), costs=3.0)
+
+
+def _trees(scores: _Scores, large: bool) -> Iterator[Dependencies]:
+    for projective in (False, True):
+        yield Dependencies(scores(2, 7, 7), lengths=torch.tensor([6, 4]), projective=projective)
+
+
+_FAMILIES: dict[str, Callable[[_Scores, bool], Iterator[Any]]] = {
+    "chain": _chains,
+    "boxes": _boxes,
+    "dependencies": _trees,
+}
+
+
+def _augmented_score(s: Any, y: Tensor) -> Any:
+    rival = s.loss_augmented_argmax(y)
+    return s.score(rival) + s.cost(y, rival)
+
+
+# Searches are compared by score, since ties may go either way.
+_ORACLES: dict[str, Callable[[Any, Tensor], Tensor]] = {
+    "argmax": lambda s, y: s.score(s.argmax()).detach(),
+    "loss_augmented_argmax": lambda s, y: _augmented_score(s, y).detach(),
+    "hinge_loss": lambda s, y: hinge_loss(s, y, "none"),
+    "crf_loss": lambda s, y: crf_loss(s, y, "none"),
+}
+
+
+def examine(show: Callable[[str], None]) -> bool:
+    """Pass the report to `show`, a line at a time. Returns whether every answer was right.
+
+    A back end that cannot be built is reported, and the one that "auto" then uses is checked.
+    """
+    show(f"structlearn {__version__}, Python {platform.python_version()}, {platform.platform()}")
+    show(", ".join(_version(name) for name in ("torch", "numba", "numpy", "triton")))
+    cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if not cards:
+        show("CUDA: " + ("no card found" if torch.version.cuda else "not in this build of torch"))
+    healthy = True
+    for device in [_CPU, *cards]:
+        show(f"\n{device}: {_describe(device)}")
+        for family in _FAMILIES:
+            backend = automatic_backend(family, device)
+            show(f"  {family}: the back end chosen is {backend}")
+            try:
+                healthy &= _check(family, backend, device, show)
+            except CompileError as error:
+                show(f"    {error}")
+                if device == _CPU:
+                    healthy = False
+                else:
+                    show("    'auto' will use torch instead")
+                    healthy &= _check(family, "torch", device, show)
+            if device == _CPU and is_interpreting() and has_kernels(family, "triton"):
+                show(f"  {family}: triton, through its interpreter")
+                healthy &= _check(family, "triton", device, show)
+    show("\nEvery check passed." if healthy else "\nSome checks FAILED.")
+    return healthy
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"{package} not installed"
+
+
+def _describe(device: torch.device) -> str:
+    if device == _CPU:
+        return f"{platform.machine()}, torch.get_num_threads() is {torch.get_num_threads()}"
+    card = torch.cuda.get_device_properties(device)
+    memory = f"{card.total_memory / 2**30:.0f} GiB"
+    return f"{card.name}, sm_{card.major}{card.minor}, {memory}, CUDA {torch.version.cuda}"
+
+
+def _check(family: str, backend: str, device: torch.device, show: Callable[[str], None]) -> bool:
+    """Compare each oracle's float32 results and gradients with the reference's on the CPU."""
+    generator = torch.Generator().manual_seed(0)
+    large = device.type == "cuda"
+    problems = list(
+        _FAMILIES[family](lambda *shape: torch.randn(shape, generator=generator), large)
+    )
+    truths = [replace(s, backend="torch").sample(1, generator)[0] for s in problems]
+    healthy = True
+    for name, oracle in _ORACLES.items():
+        errors = []
+        for s, y in zip(problems, truths, strict=True):
+            found = _answer(oracle, s, y, backend, device)
+            wanted = _answer(oracle, s, y, "torch", _CPU)
+            errors.append((found - wanted).abs() / (1 + wanted.abs()))
+        error = float(torch.cat(errors).max())
+        right = error <= _TOLERANCE
+        show(f"    {name:<22} {'ok' if right else 'WRONG'}, largest error {error:.0e}")
+        healthy &= right
+    return healthy
+
+
+def _answer(
+    oracle: Callable[[Any, Tensor], Tensor], s: Any, y: Tensor, backend: str, device: torch.device
+) -> Tensor:
+    """The oracle's values and then any gradients, as one vector on the CPU."""
+    s = pytree.tree_map_only(Tensor, lambda value: value.to(device, copy=True), s)
+    leaves = [
+        value.requires_grad_() for value in pytree.tree_leaves(s) if value.is_floating_point()
+    ]
+    with torch.enable_grad():
+        values = oracle(replace(s, backend=backend), y.to(device))
+        gradients = torch.autograd.grad(values.sum(), leaves) if values.requires_grad else ()
+    return torch.cat([part.detach().flatten().cpu() for part in (values, *gradients)])

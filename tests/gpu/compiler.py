@@ -1,0 +1,119 @@
+"""Compiles the kernels for cards that are not here, and reports what each one needs.
+
+    python -m tests.gpu.compiler chain 90
+
+The real launchers choose the kernels, and Triton's own cache decides what counts as a new one.
+Only the driver is a stand-in, and nothing runs.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from importlib import import_module
+from itertools import product
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+DTYPES = [torch.float32, torch.float64]
+
+
+class AbsentCard:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def zeros(*shape, dtype, offset=0):
+    """`offset` moves the address off its usual alignment."""
+    return torch.zeros(offset + torch.Size(shape).numel(), dtype=dtype)[offset:].view(shape)
+
+
+def call_chain(backend, rows, size, offset, labels):
+    for dtype, count, edges in product(DTYPES, labels, [(), (rows, size - 1)]):
+        shapes = [(rows, size, count), (*edges, count, count), (count,), (count,)]
+        if edges and count > 100:
+            continue
+        chain = [zeros(*shape, dtype=dtype, offset=offset) for shape in shapes]
+        chain.append(zeros(rows, size, dtype=torch.bool, offset=offset))
+        y = zeros(rows, size, dtype=torch.int64, offset=offset)
+        for costs, flag in product([None, zeros(count, count, dtype=dtype)], [False, True]):
+            backend.viterbi(*chain, y if flag else None, costs, flag)
+            backend.forward_backward(*chain, None if costs is None else y, flag)
+            backend.margin(*chain, y, costs, flag, flag, flag)
+
+
+def call_boxes(backend, rows, size, offset, widths):
+    for dtype, width, flag, costs in product(DTYPES, widths, [False, True], [0.0, 1, 2.5]):
+        cells = zeros(rows, size, width, dtype=dtype, offset=offset)
+        shapes, y = [zeros(rows, n, dtype=torch.int64, offset=offset) for n in (2, 4)]
+        for sizes in (cells[0, :0, :0], cells[0], cells):
+            backend.best_box(cells, sizes, shapes, y if flag else None, costs)
+            backend.log_partition(cells, sizes, shapes, flag)
+            backend.margin(cells, sizes, shapes, y, costs, flag, flag)
+
+
+CALLS = {"chain": call_chain, "boxes": call_boxes}
+
+
+def describe(kernel, constants):
+    """What `kernel` needs of a multiprocessor. The stack holds any spilled registers."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    needs = {"registers": int(registers), "stack": int(stack), "shared": kernel.metadata.shared}
+    return {"kernel": kernel.name, **constants, **needs}
+
+
+def compile_family(family, capability):
+    """Every kernel that one batch size and length brings, and those that other sizes then add."""
+    triton.runtime.driver.set_active(AbsentCard(capability))
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *arguments, grid, warmup, **constants):
+        kernel = run(self, *arguments, grid=grid, warmup=True, **constants)
+        if kernel.hash not in compiled:
+            tile = {k: v for k, v in constants.items() if k.isupper() or k == "num_warps"}
+            compiled[kernel.hash] = describe(kernel, {"dtype": str(arguments[0].dtype)} | tile)
+
+    triton.JITFunction.run = compile_only
+    backend = import_module(f"structlearn.kernels.{family}.triton_backend")
+    CALLS[family](backend, 3, 5, 0, [2**power for power in range(11)])
+    first = len(compiled)
+    for rows, size, offset in [(1, 1, 0), (16, 32, 0), (2, 17, 1)]:
+        CALLS[family](backend, rows, size, offset, [1, 3, 17, 48, 65, 300])
+    kernels = list(compiled.values())
+    return {"kernels": kernels[:first], "recompiled": kernels[first:]}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("family", choices=CALLS)
+    parser.add_argument("capability", type=int, help="80 for an A100, 90 for an H100")
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    report = compile_family(arguments.family, arguments.capability)
+    if arguments.json:
+        print(json.dumps(report))
+        return
+    print(f"Triton {triton.__version__}, sm_{arguments.capability}")
+    for kernel in report["kernels"] + report["recompiled"]:
+        print(", ".join(f"{name} {value}" for name, value in kernel.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""The `backend` of these tests is Triton: once in its interpreter, and once on a card."""
+
+import pytest
+import torch
+
+from structlearn.kernels.backends import is_interpreting
+
+
+def _interpreter():
+    pytest.importorskip("triton", reason="Triton is not installed")
+    from tests.gpu import interpreter
+
+    return interpreter
+
+
+@pytest.fixture
+def watch():
+    """Runs the kernels in the interpreter, and fails any race or access out of bounds."""
+    with _interpreter().interpreted() as watch:
+        yield watch
+
+
+@pytest.fixture
+def launches():
+    """Runs no kernel, and lists the arguments of each launch."""
+    with _interpreter().dry_run() as launches:
+        yield launches
+
+
+@pytest.fixture
+def card():
+    if not torch.cuda.is_available():
+        pytest.skip("there is no CUDA card")
+    pytest.importorskip("triton", reason="Triton is not installed")
+    if is_interpreting():
+        pytest.skip("TRITON_INTERPRET is set, so the kernels would not run on the card")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.fixture(params=["interpreter", pytest.param("card", marks=pytest.mark.cuda)])
+def device(request):
+    """Where the scores must be for `backend="triton"` to run."""
+    if request.param == "card":
+        return request.getfixturevalue("card")
+    request.getfixturevalue("watch")
+    return torch.device("cpu")
+
+
+@pytest.fixture
+def backend(device):
+    return "triton"

@@ -1,0 +1,142 @@
+"""Runs Triton kernels on the CPU for the length of a test, and watches how they use memory.
+
+TRITON_INTERPRET works only if it is set before Triton is imported, and then for the whole process.
+Here the same interpreter is switched on and off, so that other tests never meet it.
+"""
+
+import contextlib
+import dataclasses
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import triton.language as tl
+from triton import JITFunction
+from triton.language import core
+from triton.runtime import interpreter
+
+from structlearn.kernels import triton_tools
+from structlearn.kernels.boxes import triton_backend as boxes
+from structlearn.kernels.chain import triton_backend as chain
+
+# Imported here, outside any test, so that they are declared in the same mode as Triton itself.
+BACKENDS = {"boxes": boxes, "chain": chain}
+
+
+class MemoryWatch:
+    """Fails a launch that leaves its tensors, or whose result would depend on timing on a card.
+
+    The interpreter runs one program at a time and all of a program's threads as one, so it hides
+    races. This assumes the worst instead: any two accesses may come from different threads. Two
+    accesses to one address must be both loads, or both atomic, or in one program with a barrier
+    between them.
+    """
+
+    def __init__(self):
+        self.launches = []
+
+    def begin_launch(self, name, arguments):
+        self.launches.append(name)
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+        assert all(tensor.is_contiguous() for tensor in tensors), f"{name} got a strided tensor"
+        self.spans = np.array([(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors], np.uint64)
+        self.of_others, self.of_program, self.recent = [
+            {"load": set(), "store": set(), "atomic": set()} for _ in range(3)
+        ]
+
+    def barrier(self):
+        self._move(self.recent, self.of_program)
+
+    def begin_program(self):
+        self.barrier()
+        self._move(self.of_program, self.of_others)
+
+    def _move(self, source, target):
+        for kind, addresses in source.items():
+            target[kind] |= addresses
+            addresses.clear()
+
+    def access(self, kind, pointers, mask):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+        if not addresses.size:
+            return
+        within = (self.spans[:, 0] <= addresses.min()) & (addresses.max() < self.spans[:, 1])
+        assert within.any(), f"a {kind} out of bounds in {self.launches[-1]}"
+        touched = set(addresses.tolist())
+        assert kind != "store" or len(touched) == addresses.size, "a store races with itself"
+        for other in self.recent:
+            if other != kind or kind == "store":
+                race = f"a {kind} races with a {other} in {self.launches[-1]}"
+                assert touched.isdisjoint(self.recent[other]), f"{race}: no barrier"
+                assert touched.isdisjoint(self.of_others[other]), f"{race}: another program's"
+        self.recent[kind] |= touched
+
+
+@cache
+def _rewritten(function):
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _uses_all_of_the_language():
+    """Triton swaps in the interpreter's version of each module that a function can see."""
+    return tl, core
+
+
+@contextlib.contextmanager
+def interpreted():
+    """Makes `backend="triton"` take CPU tensors. Yields the `MemoryWatch`."""
+    watch, builder = MemoryWatch(), interpreter.interpreter_builder
+
+    def run(self, *arguments, grid, warmup, **constants):
+        watch.begin_launch(self.fn.__name__, arguments)
+        names = list(self.arg_names)
+        language = interpreter._patch_lang(_uses_all_of_the_language)
+        try:
+            interpreter.GridExecutor(_rewritten(self.fn), names, grid)(*arguments, **constants)
+        finally:
+            language.restore()
+
+    def call(self, *arguments, **options):
+        return _rewritten(self.fn)(*arguments, **options)
+
+    def before(name, action):
+        method = getattr(builder, name)
+        patch.setattr(builder, name, lambda *a: (action(*a), method(*a))[1])
+
+    with pytest.MonkeyPatch.context() as patch, _poisoned_allocations():
+        patch.setenv("TRITON_INTERPRET", "1")
+        patch.setattr(triton_tools, "_COMPILES", False)
+        # Its overflow checks take a third of the time, and are only reported in debug mode.
+        options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        patch.setattr(builder, "options", options)
+        for kind in (JITFunction, interpreter.InterpretedFunction):
+            patch.setattr(kind, "run", run)
+            patch.setattr(kind, "__call__", call)
+        before("set_grid_idx", lambda *_: watch.begin_program())
+        before("create_barrier", lambda *_: watch.barrier())
+        before("create_masked_load", lambda at, mask, *_: watch.access("load", at, mask))
+        before("create_masked_store", lambda at, _v, mask, *_: watch.access("store", at, mask))
+        before("create_atomic_rmw", lambda _o, at, _v, mask, *_: watch.access("atomic", at, mask))
+        yield watch
+
+
+@contextlib.contextmanager
+def dry_run():
+    """Makes `backend="triton"` run no kernel. Yields a list of each launch's arguments."""
+    launches = []
+    with interpreted(), pytest.MonkeyPatch.context() as patch:
+        for kind in (JITFunction, interpreter.InterpretedFunction):
+            patch.setattr(kind, "run", lambda _, *arguments, **__: launches.append(arguments))
+        yield launches
+
+
+@contextlib.contextmanager
+def _poisoned_allocations():
+    """In this mode torch fills `empty` tensors with NaN or the largest integer."""
+    was = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was)

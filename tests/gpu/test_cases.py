@@ -1,0 +1,47 @@
+"""The chain and box cases with known answers, on the Triton kernels."""
+
+import inspect
+from math import e
+
+import pytest
+import torch
+
+import structlearn as sl
+from tests.structures import test_boxes_cases, test_chain_cases
+from tests.structures.test_chain_cases import chain  # noqa: F401
+
+# These pass tensors that were made on the CPU at import, and only test messages.
+LEFT_OUT = ["test_bad_arguments"]
+# A line of 600 cells takes the interpreter minutes. A shorter one stands in for it below.
+ONLY_ON_A_CARD = ["test_a_loss_near_zero_keeps_its_digits"]
+
+for prefix, module in [("chain", test_chain_cases), ("boxes", test_boxes_cases)]:
+    for name, test in vars(module).items():
+        if name.startswith("test_") and name not in LEFT_OUT:
+            takes_backend = {"backend", "chain"} & set(inspect.signature(test).parameters)
+            globals().update({f"test_{prefix}_{name[5:]}": test} if takes_backend else {})
+
+
+@pytest.fixture
+def backend(request, device):
+    """Also makes the tests' tensors on the device."""
+    if device.type == "cpu" and request.function.__name__ in ONLY_ON_A_CARD:
+        pytest.skip("too large for the interpreter")
+    with device:
+        yield "triton"
+
+
+def test_a_small_box_loss_does_not_cancel(backend):
+    s = sl.Boxes(torch.full((1, 20, 1), 1000.0), backend=backend)
+    s.cells[0, 0] = s.cells[0, -1] = 20
+    loss = sl.crf_loss(s, torch.tensor([[0, 0, 1, 20]]))
+    assert loss.item() == pytest.approx(2 * e**-20, rel=1e-2)
+
+
+def test_a_chain_loss_far_below_the_precision_of_float32(backend):
+    emissions = torch.tensor([[[25.0, 5]] * 20], requires_grad=True)
+    s = sl.Chain(emissions, torch.zeros(2, 2), backend=backend)
+    loss = sl.crf_loss(s, torch.zeros(1, 20, dtype=torch.int64))
+    loss.backward()
+    assert loss.item() == pytest.approx(20 * e**-20, rel=1e-4)
+    assert emissions.grad[0, 7].tolist() == pytest.approx([-(e**-20), e**-20], rel=1e-4)

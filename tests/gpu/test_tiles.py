@@ -1,0 +1,127 @@
+"""The Triton kernels against the reference, at sizes that need each tile and cross its edges."""
+
+from importlib import import_module
+from math import inf, nan
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-10}
+
+
+@pytest.fixture
+def agree(device):
+    def check(family, kernel, *arguments, slack=1):
+        kernels, reference = [
+            getattr(import_module(f"structlearn.kernels.{family}.{name}"), kernel)
+            for name in ("triton_backend", "reference")
+        ]
+        found = kernels(*[a.to(device) if torch.is_tensor(a) else a for a in arguments])
+        tolerance = TOLERANCES[arguments[0].dtype] * slack
+        options = {"atol": tolerance, "rtol": tolerance, "equal_nan": True, "check_device": False}
+        assert_close(found, reference(*arguments), **options)
+        return found
+
+    return check
+
+
+def random_chain(rows, length, labels, shared=True, dtype=torch.float32):
+    """Scores with holes and forbidden moves, and labels that avoid those."""
+    mask = torch.rand(rows, length) < 0.8
+    mask[:, -2:] = True
+    emissions = torch.randn(rows, length, labels, dtype=dtype).masked_fill(~mask[..., None], nan)
+    edges = () if shared else (rows, length - 1)
+    transitions = torch.randn(*edges, labels, labels, dtype=dtype)
+    transitions[..., 1:, 0] = -inf
+    start, end = torch.randn(2, labels, dtype=dtype)
+    return [emissions, transitions, start, end, mask], torch.randint(1, labels, (rows, length))
+
+
+@pytest.mark.parametrize(
+    ("rows", "length", "labels", "shared", "dtype"),
+    [
+        (2, 19, 16, True, torch.float32),
+        (2, 5, 17, True, torch.float64),
+        (1, 5, 64, True, torch.float32),
+        (1, 4, 131, True, torch.float32),
+        (2, 10, 18, False, torch.float64),
+        (1, 135, 3, True, torch.float32),
+    ],
+)
+def test_chains(agree, rows, length, labels, shared, dtype):
+    chain, y = random_chain(rows, length, labels, shared, dtype)
+    costs = torch.rand(labels, labels, dtype=dtype).fill_diagonal_(0)
+    agree("chain", "viterbi", *chain, y, None, True)
+    agree("chain", "forward_backward", *chain, y, True)
+    agree("chain", "margin", *chain, y, costs, False, True, True)
+
+
+def test_more_than_a_thousand_labels(agree):
+    chain, _ = random_chain(1, 2, 1030)
+    chain[0][0, :, -1] += 9
+    assert agree("chain", "viterbi", *chain, None, None, False).tolist() == [[1029, 1029]]
+    agree("chain", "forward_backward", *chain, None, False)
+
+
+@pytest.mark.parametrize("bad", [nan, inf])
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_bad_transition_spoils_the_rows_that_read_it(agree, bad, shared):
+    chain, y = random_chain(2, 3, 3, shared)
+    chain[0][0, -2, 2] = -inf  # the label that the bad transition leaves is itself forbidden
+    chain[1][..., 2, 2] = bad
+    chain[4][1, :2] = False
+    y[:] = 1
+    losses = agree("chain", "forward_backward", *chain, y, True)[0]
+    assert losses.isnan().tolist() == [True, False]
+    agree("chain", "margin", *chain, y, None, False, True, True)
+
+
+@pytest.mark.parametrize("sizes", [None, "shared", "own"])
+def test_tall_maps(agree, sizes):
+    cells = torch.randn(2, 11, 3, dtype=torch.float64) / 4
+    cells[0, 1, 1] = -inf
+    size_scores = {None: cells[0, :0, :0], "shared": cells[1].cos(), "own": cells.exp()}[sizes]
+    maps = cells, size_scores, torch.tensor([[11, 3], [9, 2]])
+    y = torch.tensor([[1, 6, 3, 10], [0, 0, 1, 9]])
+    agree("boxes", "best_box", *maps, None, 1.0)
+    agree("boxes", "margin", *maps, y, 0.7, True, True)
+    agree("boxes", "log_partition", *maps, True)
+
+
+def test_a_map_wider_than_a_warp(agree):
+    cells = torch.randn(1, 2, 35) / 4 + 1
+    maps = cells, torch.randn(2, 35), torch.tensor([[2, 35]])
+    assert agree("boxes", "best_box", cells, cells[0, :0, :0], maps[2], None, 1.0)[0, 2] == 35
+    agree("boxes", "margin", *maps, torch.tensor([[1, 0, 34, 2]]), 9.0, True, True)
+    agree("boxes", "log_partition", *maps, True)
+
+
+def test_a_row_with_more_programs_than_one_tile_merges(agree):
+    cells = torch.randn(1, 1, 140) - 3
+    cells[0, 0, 130:] += 4
+    maps = cells, cells[0, :0, :0], torch.tensor([[1, 140]])
+    assert agree("boxes", "best_box", *maps, None, 1.0)[0, 0] >= 128
+    agree("boxes", "log_partition", *maps, False)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["card"], indirect=True)
+class TestLarge:
+    @pytest.mark.parametrize("size", [(64, 256, 32), (3, 40, 300), (2, 5, 1024), (2, 5000, 9)])
+    def test_chains(self, agree, size):
+        chain, y = random_chain(*size, dtype=torch.float64)
+        agree("chain", "margin", *chain, y, None, False, True, True)
+        chain[:4] = [scores.float() for scores in chain[:4]]
+        # A transition's gradient is the difference of two counts, which reach the hundreds here.
+        first, second = [
+            agree("chain", "forward_backward", *chain, y, True, slack=20) for _ in range(2)
+        ]
+        assert_close(first, second, rtol=0, atol=0)
+
+    @pytest.mark.parametrize("scale", [1, 1e-3])
+    def test_boxes(self, agree, scale):
+        maps = torch.randn(3, 50, 70) * scale, torch.randn(50, 70), torch.tensor([[50, 70]] * 3)
+        agree("boxes", "margin", *maps, torch.tensor([[5, 9, 60, 30]] * 3), 2.0, True, True)
+        first, second = [agree("boxes", "log_partition", *maps, True) for _ in range(2)]
+        assert_close(first, second, rtol=0, atol=0)
