@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from structlearn.cli import common
 from structlearn.errors import FileFormatError
+from structlearn.tasks.solver_names import SOLVERS
 
 if TYPE_CHECKING:
     from structlearn.tasks.localizer import Localizer
-
-_SOLVERS = ("frank-wolfe", "cutting-plane", "one-slack", "perceptron", "gradient")
 
 
 def register(commands: common.Commands) -> None:
@@ -32,7 +31,7 @@ def register(commands: common.Commands) -> None:
         action="store_false",
         help="the object's mirror image is not the object",
     )
-    common.add_training_options(train, _SOLVERS)
+    common.add_training_options(train, [name for name in SOLVERS if name != "lbfgs"])
 
     predict = common.add_command(
         actions, "predict", "print a line of JSON for each image", _predict

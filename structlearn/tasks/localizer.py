@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,13 +13,13 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from structlearn import solvers
 from structlearn.devices import resolve_device
-from structlearn.errors import DataWarning, InputError, TrainingInterrupted
+from structlearn.errors import ConvergenceWarning, DataWarning, InputError, TrainingInterrupted
 from structlearn.io.images import ImageLike, read_image
 from structlearn.io.output import check_writable
 from structlearn.io.text import PathLike
 from structlearn.iou import unchecked_iou
+from structlearn.solvers import Gradient, Result
 from structlearn.solvers.base import Solver, check_positive
 from structlearn.structures.checks import check_count
 from structlearn.tasks.estimator import Estimator
@@ -27,15 +28,17 @@ from structlearn.tasks.localizer_cells import CellModel, FineTuning
 from structlearn.tasks.localizer_data import as_list, each_image, relative_boxes
 from structlearn.tasks.localizer_drawing import draw_boxes
 from structlearn.tasks.localizer_file import load_model, save_model
-from structlearn.tasks.localizer_model import BoxModel, Example
+from structlearn.tasks.localizer_model import BoxModel
 from structlearn.tasks.localizer_store import FeatureStore
 from structlearn.tasks.localizer_windows import WindowModel
+from structlearn.tasks.solver_names import choose_solver, make_solver
 
 _log = logging.getLogger(__name__)
 
 _HIT = 0.5  # the IoU from which a box counts as found
 _MOST_BOXES_FOR_FRANK_WOLFE = 2000  # it keeps a few hundred kilobytes of constraints for each
-_NOT_SAVED = ("backbone", "device", "progress")
+_GRADIENT_VISITS = 12_000  # to examples, by default, in two to ten passes
+_NOT_SAVED = {"backbone", "device", "progress"}
 
 
 class Detection(NamedTuple):
@@ -56,6 +59,7 @@ class Detection(NamedTuple):
         return draw_boxes(read_image(image), *self)
 
 
+@dataclass(eq=False, repr=False)
 class Localizer(Estimator):
     """One image in, one box out: a structured SVM with the cost 1 − IoU.
 
@@ -82,35 +86,24 @@ class Localizer(Estimator):
 
     Attributes:
         model_: the fitted module.
-        result_: the solver's result; None after `load`.
+        result_: the solver's `Result`, without its state; None after `load`.
     """
 
-    model_: BoxModel
-    result_: solvers.Result | None
-
-    def __init__(
-        self,
-        backbone: BackboneLike | None = None,
-        *,
-        label: str | None = None,
-        solver: str | None = None,
-        C: float | None = None,
-        tol: float = 0.05,
-        max_passes: int | None = None,
-        max_seconds: float | None = None,
-        mirror: bool = True,
-        image_size: int = 224,
-        finetune_passes: int = 0,
-        finetune_lr: float = 1e-5,
-        seed: int = 0,
-        device: str | torch.device = "cpu",
-        progress: bool = False,
-    ) -> None:
-        self.backbone, self.label, self.solver, self.C, self.tol = backbone, label, solver, C, tol
-        self.max_passes, self.max_seconds = max_passes, max_seconds
-        self.mirror, self.image_size = mirror, image_size
-        self.finetune_passes, self.finetune_lr = finetune_passes, finetune_lr
-        self.seed, self.device, self.progress = seed, device, progress
+    backbone: BackboneLike | None = None
+    _: KW_ONLY
+    label: str | None = None
+    solver: str | None = None
+    C: float | None = None
+    tol: float = 0.03
+    max_passes: int | None = None
+    max_seconds: float | None = None
+    mirror: bool = True
+    image_size: int = 224
+    finetune_passes: int = 0
+    finetune_lr: float = 1e-5
+    seed: int = 0
+    device: str | torch.device = "cpu"
+    progress: bool = False
 
     @torch.inference_mode(False)
     def fit(
@@ -133,34 +126,40 @@ class Localizer(Estimator):
         """
         images = as_list("images", images)
         truths, image_aspects = relative_boxes(images, boxes)
-        weights = [1 / len(own) for own in truths for _ in own]
         self._check_settings(checkpoint, resume)
         model = self._new_model(truths, image_aspects)
-        C = model.default_c(len(images)) if self.C is None else self.C
-        stage = {"sample_weight": weights, "checkpoint": checkpoint, "resume": resume}
-        solver, tuner = self._solver(C, len(weights)), self._tuner()
-        _log.info(f"training on {len(weights):,} boxes in {len(images):,} images")
-        try:
+        solver, tuner = self._solver(model, truths), self._tuner()
+        _log.info(f"training on {sum(map(len, truths)):,} boxes in {len(images):,} images")
+        weights = [1 / len(own) for own in truths for _ in own]
+        saving = {"checkpoint": checkpoint, "resume": resume}
+
+        def train(solver: Solver, module: BoxModel | FineTuning, **options: Any) -> Result:
             with FeatureStore() as store:
                 pairs = zip(self._reading(images), truths, strict=True)
-                examples = [e for image, own in pairs for e in model.examples(image, own, store)]
-                _warn_of_poor_fits(examples)
-                xs, ys, _ = zip(*examples, strict=True)
-                result = solver.fit(
-                    model, xs, ys, **({"sample_weight": weights} if tuner else stage)
+                examples = [e for image, own in pairs for e in module.examples(image, own, store)]
+                xs, ys, fits = zip(*examples, strict=True)
+                if module is model:
+                    _report_stand_ins(fits)
+                try:
+                    result = solver.fit(module, xs, ys, sample_weight=weights, **options)
+                except TrainingInterrupted as interrupt:
+                    self._adopt(model, interrupt.result)
+                    raise
+            self._adopt(model, result)
+            return result
+
+        train(solver, model, **({} if tuner else saving))
+        if tuner and isinstance(model, CellModel):
+            history = train(tuner, FineTuning(model), **saving).history
+            if history[-1].primal >= history[0].primal:
+                problem = (
+                    "fine-tuning did not lower the loss, and is undone; try a lower finetune_lr"
                 )
-            if tuner and isinstance(model, CellModel):
-                with FeatureStore() as store:
-                    tuned, pairs = FineTuning(model), zip(each_image(images), truths, strict=True)
-                    xs = tuple(
-                        e.x for image, own in pairs for e in tuned.examples(image, own, store)
-                    )
-                    result = tuner.fit(tuned, xs, ys, **stage)
-        except TrainingInterrupted as interrupt:
-            self.model_, self.result_ = model, interrupt.result
-            raise
-        self.model_, self.result_ = model, result
+                warnings.warn(problem, ConvergenceWarning, stacklevel=3)
         return self
+
+    def _adopt(self, model: BoxModel, result: Result | None) -> None:
+        self.model_, self.result_ = model, result and replace(result, _state={})
 
     def detect(self, image: ImageLike, top: int = 1) -> Detection:
         """The `top` best boxes in one image that do not overlap much, or as many as there are."""
@@ -182,7 +181,7 @@ class Localizer(Estimator):
         return np.reshape(boxes, (-1, 4))
 
     def evaluate(self, images: Iterable[ImageLike], boxes: Iterable[Any]) -> dict[str, float]:
-        """ "corloc", the share of images with an IoU of 0.5 or more, "mean_iou" and "images".
+        """The share of images with an IoU of 0.5 or more ("corloc"), "mean_iou" and "images".
 
         A prediction is compared with the true box of its image that it overlaps most.
         """
@@ -226,10 +225,9 @@ class Localizer(Estimator):
         if backbone is None and isinstance(model, CellModel):
             backbone = model.backbone.name
         self = cls(backbone, device=device)
-        self.set_params(
-            **{k: settings[k] for k in self.get_params().keys() - _NOT_SAVED & settings.keys()}
-        )
-        self.model_, self.result_ = model.place(target), None
+        saved = self.get_params().keys() - _NOT_SAVED
+        self.set_params(**{name: value for name, value in settings.items() if name in saved})
+        self._adopt(model.place(target), None)
         return self
 
     def _check_settings(self, checkpoint: PathLike | None, resume: bool) -> None:
@@ -257,34 +255,28 @@ class Localizer(Estimator):
         largest = heights.max().item(), widths.max().item()
         return CellModel(backbone, channels, largest).place(device)
 
-    def _solver(self, C: float, boxes: int) -> Solver:
-        name = self.solver or (
-            "frank-wolfe" if boxes <= _MOST_BOXES_FOR_FRANK_WOLFE else "gradient"
-        )
-        shared: dict[str, Any] = {"seed": self.seed, "progress": self.progress}
-        shared["max_seconds"] = self.max_seconds
-        if self.max_passes is not None:
-            shared["max_passes"] = self.max_passes
-        duals = {
-            "frank-wolfe": solvers.FrankWolfe,
-            "cutting-plane": solvers.CuttingPlane,
-            "one-slack": solvers.OneSlack,
+    def _solver(self, model: BoxModel, truths: list[Tensor]) -> Solver:
+        boxes = sum(map(len, truths))
+        default = "frank-wolfe" if boxes <= _MOST_BOXES_FOR_FRANK_WOLFE else "gradient"
+        name, loss = choose_solver(self.solver or default, None)
+        if loss == "crf":
+            raise InputError(f"the {name} solver cannot minimise the hinge, which a localiser uses")
+        passes = min(max(_GRADIENT_VISITS // boxes, 2), 10) if name == "gradient" else None
+        settings = self.get_params() | {
+            "C": model.default_c(len(truths)) if self.C is None else self.C,
+            "max_passes": passes if self.max_passes is None else self.max_passes,
+            "lr": model.learning_rate,
+            "batch_size": 8,
+            "callback": lambda _: None,  # asks for a check after every pass, for Ctrl-C to keep
         }
-        if name in duals:
-            return duals[name](C=C, tol=self.tol, batch_size=16, **shared)
-        if name == "perceptron":
-            return solvers.Perceptron(**shared)
-        if name == "gradient":
-            rate = 0.01 if self.backbone is None else 0.3
-            return solvers.Gradient(C=C, lr=rate, batch_size=8, **({"max_passes": 10} | shared))
-        raise InputError(f"solver must be {', '.join(duals)}, perceptron or gradient, got {name!r}")
+        return make_solver(name, loss, **settings)
 
     def _tuner(self) -> Solver | None:
         if not self.finetune_passes:
             return None
         check_count("finetune_passes", self.finetune_passes)
         check_positive("finetune_lr", self.finetune_lr)
-        return solvers.Gradient(
+        return Gradient(
             C=1e9,  # a penalty on the norm would pull the pretrained weights to zero
             optimizer=lambda weights: torch.optim.Adam(weights, self.finetune_lr),
             lr=self.finetune_lr,  # so that a checkpoint knows it
@@ -297,14 +289,15 @@ class Localizer(Estimator):
 
     def _reading(self, images: list[ImageLike]) -> Iterable[Image.Image]:
         hidden = not self.progress
-        return each_image(tqdm(images, "features", unit=" images", disable=hidden, mininterval=0.3))
+        return each_image(tqdm(images, "reading", unit=" images", disable=hidden, mininterval=0.3))
 
 
-def _warn_of_poor_fits(examples: list[Example]) -> None:
-    if poor := [example.fit for example in examples if example.fit < _HIT]:
-        warnings.warn(
-            f"{len(poor):,} of {len(examples):,} true boxes are too small or too unusual in shape for "
-            f"the boxes that are searched, and the nearest stand in (worst IoU {min(poor):.2f})",
-            DataWarning,
-            stacklevel=4,
-        )
+def _report_stand_ins(fits: Sequence[float]) -> None:
+    """`fits` holds each true box's IoU with the nearest of the boxes that are searched."""
+    worst = f"worst IoU {min(fits):.2f}"
+    if poor := sum(fit < _HIT for fit in fits):
+        problem = "are too small or oddly shaped to be found; the nearest boxes stand in"
+        message = f"{poor:,} of {len(fits):,} true boxes {problem} ({worst})"
+        warnings.warn(message, DataWarning, stacklevel=5)
+    else:
+        _log.info(f"the nearest boxes that are searched stand in for the true ones ({worst})")

@@ -38,6 +38,7 @@ class CellModel(BoxModel):
     """
 
     kind = "cells"
+    learning_rate = 0.1
     backbone: Backbone
 
     def __init__(self, backbone: Backbone, channels: int, largest: Sequence[float]) -> None:
@@ -54,7 +55,7 @@ class CellModel(BoxModel):
 
     @staticmethod
     def default_c(images: int) -> float:
-        return max(10.0, 1000 / images)
+        return max(2.0, 700 / images)
 
     def examples(self, image: Image.Image, boxes: Tensor, store: FeatureStore) -> list[Example]:
         return self.examples_of(store.add(self._features(image)), boxes)

@@ -62,8 +62,8 @@ def _outlined(
     image: Image.Image, boxes: NDArray[np.float64], scores: NDArray[np.float64]
 ) -> Image.Image:
     picture = image.copy()
-    pen, width = ImageDraw.Draw(picture), max(round(max(image.size) / 200), 1)
-    font = ImageFont.load_default(max(6 * width, 10))
+    pen, width = ImageDraw.Draw(picture), max(round(max(image.size) / 200), 2)
+    font = ImageFont.load_default(5 * width + 2)
     for rank in reversed(range(len(boxes))):
         x1, y1, x2, y2 = (round(float(value)) for value in boxes[rank])
         colour = _RUNNER_UP if rank else _BEST

@@ -29,7 +29,8 @@ class Example(NamedTuple):
 class BoxModel(nn.Module, ABC):
     """A linear model from images to boxes, which makes its own features."""
 
-    kind: ClassVar[str]
+    kind: ClassVar[str]  # its name in a model file
+    learning_rate: ClassVar[float]  # for the gradient solver
     weight: nn.Parameter
 
     @property

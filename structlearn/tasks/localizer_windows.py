@@ -71,6 +71,7 @@ class WindowModel(BoxModel):
     """
 
     kind = "windows"
+    learning_rate = 0.03
 
     def __init__(self, sizes: Sequence[float], aspects: Sequence[float], mirror: bool) -> None:
         super().__init__()
