@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
@@ -51,10 +52,10 @@ def register_op(
     """Register `structlearn::name` for every device, and return it."""
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
     # After a graph break, the compiler would otherwise try to trace the kernel itself.
-    _LIBRARY.impl(name, torch._disable_dynamo(implementation), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, _disable_dynamo(implementation), "CompositeExplicitAutograd")
     torch.library.register_fake(f"structlearn::{name}", fake, lib=_LIBRARY)
     op: Callable[..., Any] = getattr(torch.ops.structlearn, name).default
-    torch.library.register_vmap(op, partial(_map_in_turn, op), lib=_LIBRARY)
+    torch.library.register_vmap(f"structlearn::{name}", partial(_map_in_turn, op), lib=_LIBRARY)
     return op
 
 
@@ -162,7 +163,10 @@ def define_value_op(
     plain = partial(second_order, reference, functional=False)
     traceable = plain if piecewise_linear else _opaque(name, parameters, num_scores, reference)
     torch.library.register_autograd(
-        op, partial(backward, traceable), setup_context=setup_context, lib=_LIBRARY
+        f"structlearn::{name}",
+        partial(backward, traceable),
+        setup_context=setup_context,
+        lib=_LIBRARY,
     )
 
     def forward_eagerly(ctx: Any, *inputs: Any) -> Any:

@@ -71,7 +71,8 @@ def _is_forked(process: int) -> bool:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
     except (OSError, IndexError, ValueError):
         flags = 0
-    return bool(flags & _FORKED_WITHOUT_EXEC or multiprocessing.parent_process())
+    # Where the system tells nothing, any child process may be a fork.
+    return bool(flags & _FORKED_WITHOUT_EXEC if flags else multiprocessing.parent_process())
 
 
 def _torch_team() -> _Team:

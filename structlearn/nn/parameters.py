@@ -11,7 +11,8 @@ def zero_parameter(
     *shape: int, device: torch.device | str | None = None, dtype: torch.dtype | None = None
 ) -> nn.Parameter:
     """A parameter of zeros, which is still zero if it is built on `meta` and given memory later."""
-    return _Deferred(torch.zeros(shape, device=device, dtype=dtype))
+    parameter: nn.Parameter = _Deferred(torch.zeros(shape, device=device, dtype=dtype))
+    return parameter
 
 
 class _Deferred(nn.Parameter):
