@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from structlearn import metrics as metrics
     from structlearn import models as models
     from structlearn import nn as nn
+    from structlearn import plot as plot
     from structlearn import solvers as solvers
     from structlearn import testing as testing
     from structlearn.constraints import Constraints as Constraints
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from structlearn.tasks.localizer import Localizer as Localizer
     from structlearn.tasks.tagger import Tagger as Tagger
 
-_SUBMODULES = ("compat", "errors", "io", "metrics", "models", "nn", "solvers", "testing")
+_SUBMODULES = ("compat", "errors", "io", "metrics", "models", "nn", "plot", "solvers", "testing")
 _HOMES = {
     "Boxes": "structures.boxes",
     "Candidates": "structures.candidates",

@@ -102,7 +102,8 @@ def detect_layout(
 
     numbered = sum(bool(CONLLU_ID.fullmatch(row[0])) for row in rows) > len(rows) / 2
     named = name.lower().removesuffix(".gz").endswith(".conllu")
-    if format == "conllu" or (format == "auto" and (named or (numbered and width == 10))):
+    looks_it = numbered and width == 10 and (layout.separator == "\t" or "_" in rows[0])
+    if format == "conllu" or (format == "auto" and (named or looks_it)):
         return Layout("conllu", layout.separator if width == 10 else "\t", 10, 1, CONLLU_COLUMNS)
     may_be_text = format == "auto" and labels is not None and layout.separator != "\t"
     if format == "text" or (may_be_text and _is_text(lines, rows, width, labels or ())):
@@ -122,8 +123,8 @@ def _detect_separator(lines: Sequence[str]) -> str:
 
     if share("\t") > 0.5:  # with a few lines typed with spaces, unless some word holds one
         tabbed = [line for line in lines if "\t" in line]
-        mixed = len(tabbed) < len(lines) and not any(" " in line.strip() for line in tabbed)
-        return " " if mixed else "\t"
+        spaced = [line for line in lines if " " in line.strip()]
+        return " " if spaced and set(spaced).isdisjoint(tabbed) else "\t"
     for separator in ";,|":
         # Prose has commas too, but with a space after them.
         if share(separator) > 0.9 and share(" ") < max(0.5, share(separator + " ")) + 1e-9:
@@ -151,8 +152,8 @@ def _is_text(
     for column in range(1, width):
         cells = [row[column] for row in regular]
         # Some labels, such as ".", are words as well.
-        known = [cell == "_" or (cell in labels and cell != cell.swapcase()) for cell in cells]
-        if sum(known) > len(cells) / 2:
+        known = [cell in labels and cell != cell.swapcase() for cell in cells]
+        if sum(known) > len(cells) / 2 or cells.count("_") > max(len(cells) / 2, 1):
             return False
     blocks = [
         len(list(block)) for filled, block in groupby(lines, lambda s: bool(s.strip())) if filled

@@ -22,9 +22,7 @@ def draw(scores: Tensor, generator: torch.Generator | None) -> Tensor:
 
     This is the Gumbel-max trick, which needs no normalising and never draws a `-inf`.
     """
-    uniform = torch.rand(
-        scores.shape, generator=generator, dtype=torch.float64, device=scores.device
-    )
+    uniform = scores.new_empty(scores.shape, dtype=torch.float64).uniform_(generator=generator)
     noise = -(-uniform.clamp(min=1e-300).log()).log()
     return (scores + noise).argmax(-1)
 

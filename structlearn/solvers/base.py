@@ -162,10 +162,12 @@ class Solver(ABC):
                     break
                 run.advance(monitor)
         except KeyboardInterrupt:
-            if not monitor.history:
+            if len(monitor.history) < 2:  # nothing has been learnt
                 raise
             raise TrainingInterrupted(self._result(run, monitor, {})) from None
         result = self._result(run, monitor, run.state())
+        if monitor.interrupted:
+            raise TrainingInterrupted(result) if len(monitor.history) > 1 else KeyboardInterrupt
         if limited and not result.converged and (tolerance := self._tolerance()) is not None:
             reached = "" if result.gap is None else f"at a duality gap of {result.gap:.3g}, "
             warnings.warn(

@@ -1,5 +1,7 @@
 """Keeps a fit's history, its best weights, its limits and its progress bar."""
 
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +21,7 @@ class Monitor:
 
     Attributes:
         passes: training passes so far.
+        interrupted: whether Ctrl-C has asked the fit to end.
         watched: whether a callback wants a check after every pass.
         kept: the weights (D,) that the latest row of the history describes.
     """
@@ -29,7 +32,7 @@ class Monitor:
         self, max_passes: int, max_seconds: float | None, seed: int, watched: bool
     ) -> None:
         self.max_passes, self.watched, self._seed = max_passes, watched, int(seed)
-        self.passes = 0
+        self.passes, self.interrupted = 0, False
         self.history: list[Check] = []
         self._began = time.perf_counter()
         self._deadline = inf if max_seconds is None else self._began + max_seconds
@@ -48,7 +51,8 @@ class Monitor:
         self._bar = tqdm(unit=" passes", desc="training", mininterval=0.3) if shown else None
         failed = False
         try:
-            yield
+            with self._ending_on_ctrl_c():
+                yield
         except Exception:
             failed = True
             raise
@@ -58,6 +62,28 @@ class Monitor:
                 buffer.copy_(kept)
             if self._bar is not None:
                 self._bar.close()
+
+    @contextmanager
+    def _ending_on_ctrl_c(self) -> Iterator[None]:
+        """Let Ctrl-C act as the time limit does, so that the last steps are checked and saved.
+
+        A second one raises at once, and so does the first if no step has been taken.
+        """
+        ours = threading.current_thread() is threading.main_thread() and self.ranks.group is None
+        if not ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+
+        def end_soon(*_: object) -> None:
+            if self.interrupted or not self.history:
+                raise KeyboardInterrupt
+            self.interrupted, self._deadline = True, -inf
+
+        signal.signal(signal.SIGINT, end_soon)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def random(self) -> np.random.Generator:
         """This pass's random numbers, which a resumed fit draws again."""

@@ -31,7 +31,6 @@ from structlearn.tasks.token_features import Sentences, TokenFeatures, as_senten
 from structlearn.tasks.word_features import TEMPLATES, WORD_ALONE
 
 _DEFAULT_C = {"hinge": 0.1, "crf": 5.0}
-_DEFAULT_TOL = 0.05
 _MACHINE_PARAMS = ("device", "progress")  # these are not saved
 
 
@@ -64,11 +63,11 @@ class Tagger(Estimator):
     _: KW_ONLY
     solver: str | None = None
     loss: str | None = None
-    tol: float = _DEFAULT_TOL
+    tol: float = 0.1
     max_passes: int | None = None
     max_seconds: float | None = None
     scheme: str | None = "auto"
-    miss_cost: float = 5.0
+    miss_cost: float = 3.0
     seed: int = 0
     device: str = "cpu"
     progress: bool = False

@@ -21,14 +21,18 @@ TEMPLATES = (
     "",  # the bias
     "word[0]",
     "lower[0]",
-    *(f"prefix{size}[0]" for size in (1, 2, 3)),
-    *(f"suffix{size}[0]" for size in (1, 2, 3, 4)),
+    "first[0]",
+    "last[0]",
+    "length[0]",
+    *(f"{side}{size}[0]" for side in ("prefix", "suffix") for size in range(1, 6)),
     *(f"shape[{offset}]" for offset in (-1, 0, 1)),
     *(f"lower[{offset}]" for offset in (-2, -1, 1, 2)),
     "suffix3[-1]",
     "suffix3[1]",
     "lower[-1] lower[0]",
     "lower[0] lower[1]",
+    "shape[-1] shape[0]",
+    "shape[0] shape[1]",
 )
 WORD_ALONE = ("lower[0]",)
 

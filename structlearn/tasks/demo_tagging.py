@@ -1,0 +1,22 @@
+"""The tagging half of the demo."""
+
+from importlib import resources
+
+from structlearn.tasks.tagger import Tagger
+
+UNSEEN_SENTENCES = (
+    "John saw the saw",
+    "We can open the can .",
+    "They watch the old watch .",
+    "Ingrid calmly repaired a bicycle in the shed .",
+)
+
+
+def train_demo_tagger() -> tuple[Tagger, int]:
+    """A tagger trained on the built-in, model-labelled corpus, and that corpus's sentence count."""
+    text = resources.files("structlearn.tasks").joinpath("demo_corpus.txt").read_text("utf-8")
+    lines = [line.split() for line in text.splitlines() if not line.startswith("#")]
+    words, labels = (
+        [[token.split("/")[side] for token in line] for line in lines] for side in (0, 1)
+    )
+    return Tagger(tol=1e-3).fit(words, labels), len(lines)

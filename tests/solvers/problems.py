@@ -1,0 +1,166 @@
+"""Small problems whose outputs can be listed, and their optimum from a general QP solver."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import clarabel
+import numpy as np
+import scipy.sparse
+import torch
+from torch import nn
+
+import structlearn as sl
+
+DUAL_SOLVERS = [sl.solvers.FrankWolfe, sl.solvers.CuttingPlane, sl.solvers.OneSlack]
+
+
+class PlainChain(sl.models.LinearChain):
+    """The same model, which solvers can reach only through its public methods."""
+
+
+class Ranker(nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.w = nn.Parameter(torch.zeros(dim))
+
+    def forward(self, xs):
+        return sl.Candidates(torch.stack(xs) @ self.w)
+
+
+class Subsets(sl.Structure):
+    """A user's structure with only the four methods: choose two of N items, as a 0/1 vector."""
+
+    def __init__(self, scores):
+        self.scores = scores
+
+    def score(self, y):
+        return (self.scores * y).sum(1)
+
+    def best(self, scores):
+        return torch.zeros_like(scores, dtype=torch.int64).scatter(1, scores.topk(2).indices, 1)
+
+    def argmax(self):
+        return self.best(self.scores)
+
+    def cost(self, y_true, y):
+        return (y * (1 - y_true)).sum(1).to(self.scores.dtype)
+
+    def loss_augmented_argmax(self, y_true):
+        return self.best(self.scores + (1 - y_true))
+
+
+class SubsetModel(nn.Module):
+    """Linear, with a fixed prior on top."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(3, 1)
+        self.register_buffer("prior", torch.tensor([0.5, 0, -0.25, 0]))
+
+    def forward(self, xs):
+        return Subsets(self.linear(torch.stack(xs))[:, :, 0] + self.prior)
+
+
+def explicit_features():
+    def scores(x, w):
+        return x.double() @ w
+
+    def cost(y_true, y):
+        return abs(y_true - y)
+
+    return sl.models.FromFunctions(
+        3,
+        joint_feature=lambda x, y: x[y].numpy(),
+        cost=cost,
+        argmax=lambda x, w: int(scores(x, w).argmax()),
+        loss_augmented_argmax=lambda x, y, w: (scores(x, w) + cost(y, torch.arange(4))).argmax(),
+    )
+
+
+@dataclass
+class Small:
+    new_model: Callable
+    xs: list
+    ys: list
+    outputs: Callable  # from an x to all its outputs
+
+    def constraints(self):
+        """Each example's (ψ, offset) for every output that is not forbidden."""
+        model = self.new_model().double()
+        for parameter in model.parameters():
+            nn.init.zeros_(parameter)
+        for x, y in zip(self.xs, self.ys, strict=True):
+            s, truth, rows = model([x.double()]), sl.pad([y]), []
+            for output in self.outputs(x):
+                rival = sl.pad([output])
+                offset = (s.score(rival) + s.cost(truth, rival) - s.score(truth)).item()
+                if offset > -np.inf:
+                    features = [sl.joint_feature(model, x.double(), v) for v in (y, output)]
+                    rows.append(((features[0] - features[1]).numpy(), offset))
+            yield rows
+
+    def optimum(self, C, sample_weight=None):
+        """The objective and w of the QP with every constraint written out."""
+        rows = [(n, *row) for n, rows in enumerate(self.constraints()) for row in rows]
+        owners, psi, offsets = map(np.array, zip(*rows, strict=True))
+        count, dim = len(self.xs), psi.shape[1]
+        weights = np.ones(count) if sample_weight is None else np.asarray(sample_weight)
+        settings = clarabel.DefaultSettings()
+        settings.verbose = False
+        solution = clarabel.DefaultSolver(
+            scipy.sparse.diags([1.0] * dim + [0.0] * count, format="csc"),
+            np.concatenate([np.zeros(dim), C * weights]),
+            scipy.sparse.csc_matrix(-np.hstack([psi, np.eye(count)[owners]])),
+            -offsets,
+            [clarabel.NonnegativeConeT(len(offsets))],
+            settings,
+        ).solve()
+        return solution.obj_val, np.array(solution.x[:dim])
+
+    def objective(self, model, C, loss=sl.hinge_loss):
+        losses = [
+            loss(model([x]), sl.pad([y])).item() for x, y in zip(self.xs, self.ys, strict=True)
+        ]
+        return flat(model).square().sum().item() / 2 + C * sum(losses)
+
+
+def flat(model):
+    return nn.utils.parameters_to_vector(model.parameters()).detach().double()
+
+
+def sequences(kind=sl.models.LinearChain, sparse=False, **options):
+    torch.manual_seed(1)
+    xs = [torch.randn(length, 4) * (torch.rand(length, 4) < 0.7) for length in (3, 1, 2, 3, 0, 2)]
+    ys = [
+        torch.tensor(y, dtype=torch.int64) for y in ([0, 1, 2], [1], [1, 2], [1, 0, 0], [], [0, 1])
+    ]
+    xs = [x.to_sparse() for x in xs] if sparse else xs
+    return Small(lambda: kind(4, 3, **options), xs, ys, lambda x: paths(3, len(x)))
+
+
+def paths(labels, length):
+    return [list(path) for path in itertools.product(range(labels), repeat=length)]
+
+
+def drawn(new_model, shape, outputs):
+    torch.manual_seed(2)
+    xs = [torch.randn(shape) for _ in range(8)]
+    ys = [torch.tensor(outputs[torch.randint(len(outputs), ())]) for _ in xs]
+    return Small(new_model, xs, ys, lambda x: outputs)
+
+
+COSTS = torch.tensor([[0, 1, 2], [3, 0, 0.5], [1, 1, 0]])
+BIO = sl.Constraints.from_labels(["O", "B-X", "I-X"])
+PROBLEMS = {
+    "chain": sequences,
+    "sparse chain": lambda: sequences(sparse=True, boundary=False, costs="normalized"),
+    "constrained chain": lambda: sequences(constraints=BIO, costs=COSTS),
+    "plain chain": lambda: sequences(PlainChain, True, constraints=BIO, sparse_grad=True),
+    "ranker": lambda: drawn(lambda: Ranker(3), (4, 3), range(4)),
+    "candidates": lambda: drawn(lambda: sl.models.LinearCandidates(3), (4, 3), range(4)),
+    "classes": lambda: drawn(lambda: sl.models.MultiClass(4, 3, costs=COSTS), (4,), range(3)),
+    "labels": lambda: drawn(lambda: sl.models.MultiLabel(4, 3, chained=True), (4,), paths(2, 3)),
+    "own structure": lambda: drawn(SubsetModel, (4, 3), [p for p in paths(2, 4) if sum(p) == 2]),
+    "functions": lambda: drawn(explicit_features, (4, 3), range(4)),
+}

@@ -1,0 +1,235 @@
+"""The dual solvers against independent solvers and known optima."""
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+from sklearn.svm import LinearSVC
+from torch import nn
+
+import structlearn as sl
+from benchmarks.data import ocr_words
+from structlearn.errors import ConvergenceWarning
+from structlearn.solvers import CuttingPlane, FrankWolfe, Gradient, OneSlack, bundle
+from tests.solvers.problems import DUAL_SOLVERS, PROBLEMS, PlainChain, Ranker, flat, sequences
+
+pytestmark = pytest.mark.filterwarnings("error::structlearn.errors.ConvergenceWarning")
+
+
+@pytest.fixture(params=DUAL_SOLVERS)
+def solver(request):
+    return request.param
+
+
+def assert_certified(result, optimum, tol):
+    assert result.converged
+    assert result.gap <= tol
+    assert result.primal == approx(optimum, rel=tol + 1e-6)
+    assert (result.primal, result.dual) == (result.history[-1].primal, result.history[-1]["dual"])
+    for row in result.history:
+        assert row.dual <= row.primal
+        assert row.dual <= optimum * (1 + 1e-6) <= row.primal * (1 + 2e-6)
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_the_enumerated_qp_is_matched(solver, name):
+    problem = PROBLEMS[name]()
+    optimum, w = problem.optimum(C=0.7)
+    model = problem.new_model()
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)  # a dual solver starts from zero all the same
+    result = solver(C=0.7, tol=5e-5).fit(model, problem.xs, problem.ys)
+    assert_certified(result, optimum, 5e-5)
+    assert result.primal == approx(problem.objective(model, 0.7), rel=1e-5)
+    assert np.square(flat(model).numpy() - w).sum() / 2 <= 1e-4 * optimum
+
+
+@pytest.mark.parametrize("name", ["chain", "ranker"])
+def test_sample_weights(solver, name):
+    problem = PROBLEMS[name]()
+    weights = np.arange(len(problem.xs)) % 3 * 1.5
+    result = solver(tol=1e-4).fit(
+        problem.new_model(), problem.xs, problem.ys, sample_weight=weights
+    )
+    assert_certified(result, problem.optimum(1, weights)[0], 1e-4)
+
+
+def test_float64_reaches_a_tight_tolerance(solver):
+    problem = sequences()
+    result = solver(tol=1e-9).fit(problem.new_model().double(), problem.xs, problem.ys)
+    assert result.gap <= 1e-9
+    assert result.primal == approx(problem.optimum(1)[0], rel=1e-7)
+
+
+@pytest.mark.parametrize("name", ["chain", "functions"])
+def test_the_oracle_cache_saves_searches(name):
+    problem = PROBLEMS[name]()
+    plain, cached = (
+        OneSlack(tol=1e-4, cache_size=size).fit(problem.new_model(), problem.xs, problem.ys)
+        for size in (0, 10)
+    )
+    assert_certified(cached, problem.optimum(1)[0], 1e-4)
+    assert len(cached.history) < len(plain.history)
+
+
+def test_merged_planes_still_give_a_true_bound(monkeypatch):
+    monkeypatch.setattr(bundle, "_PLANE_BYTES", 0)
+    problem = sequences()
+    result = OneSlack(tol=1e-2).fit(problem.new_model(), problem.xs, problem.ys)
+    assert_certified(result, problem.optimum(1)[0], 1e-2)
+
+
+def test_compiled_and_general_frank_wolfe_agree():
+    xs = [torch.randn(length, 20) for length in torch.randint(1, 9, (30,))]
+    ys = [torch.randint(19, (len(x),)) for x in xs]
+    compiled, general = sl.models.LinearChain(20, 19), PlainChain(20, 19)
+    first, second = (FrankWolfe(C=0.05, tol=1e-4).fit(m, xs, ys) for m in (compiled, general))
+    assert first.primal == approx(second.primal, rel=1e-4)
+    assert (flat(compiled) - flat(general)).square().sum() <= 8e-4 * first.primal
+
+
+def test_frozen_parameters_are_a_fixed_part_of_the_score(solver):
+    problem = sequences()
+    model = problem.new_model()
+    nn.init.normal_(model.transitions).requires_grad_(False)
+    frozen = model.transitions.clone()
+    result = solver().fit(model, problem.xs, problem.ys)
+    assert torch.equal(model.transitions, frozen)
+    assert result.primal == approx(
+        problem.objective(model, 1) - frozen.square().sum().item() / 2, rel=1e-5
+    )
+
+
+@pytest.mark.parametrize("C", [1e-4, 1e-2, 0.15, 1, 1e4])
+@pytest.mark.parametrize("copies", [1, 5])
+def test_copies_of_one_example(solver, C, copies):
+    model = Ranker(1)
+    solver(C=C, tol=1e-6).fit(model, [torch.tensor([[1.0], [0]])] * copies, [0] * copies)
+    assert model.w.item() == approx(min(copies * C, 1), rel=2e-3)
+
+
+def blobs(classes):
+    y = torch.arange(60) % classes
+    return (torch.randn(classes, 5)[y] + torch.randn(60, 5)).double(), y
+
+
+def test_multi_class_is_crammer_singer(solver):
+    x, y = blobs(4)
+    peer = LinearSVC(multi_class="crammer_singer", fit_intercept=False, C=0.3, tol=1e-10).fit(x, y)
+    model = sl.models.MultiClass(5, 4).double()
+    solver(C=0.3, tol=1e-8).fit(model, x, y)
+    np.testing.assert_allclose(model.weight.detach().T, peer.coef_, atol=1e-3)
+
+
+def test_two_classes_are_the_plain_svm_at_twice_the_c(solver):
+    x, y = blobs(2)
+    peer = LinearSVC(loss="hinge", fit_intercept=False, C=0.6, tol=1e-10, max_iter=10**6).fit(x, y)
+    model = sl.models.MultiClass(5, 2).double()
+    solver(C=0.3, tol=1e-8).fit(model, x.numpy(), y.numpy())
+    np.testing.assert_allclose(model.weight.detach().diff()[:, 0], peer.coef_[0], atol=1e-3)
+
+
+@pytest.mark.parametrize("epsilon", [0.5, 0.05, 1e-3])
+@pytest.mark.parametrize("name", ["chain", "ranker"])
+def test_a_fixed_epsilon_stops_within_its_bound(name, epsilon):
+    problem = PROBLEMS[name]()
+    result = CuttingPlane(C=2, epsilon=epsilon).fit(problem.new_model(), problem.xs, problem.ys)
+    assert result.history[-1].passes < 100
+    assert result.primal <= problem.optimum(2)[0] + 2 * len(problem.xs) * epsilon
+
+
+@pytest.mark.parametrize("name", ["chain", "ranker"])
+def test_the_support_vectors_make_up_w(name):
+    problem = PROBLEMS[name]()
+    model = problem.new_model()
+    result = CuttingPlane(C=0.5, tol=1e-6).fit(model, problem.xs, problem.ys)
+    w = torch.zeros_like(flat(model))
+    for x, y, (outputs, weights) in zip(problem.xs, problem.ys, result.working_sets, strict=True):
+        assert (weights >= 0).all()
+        assert weights.sum() <= 0.5 + 1e-12
+        for output, weight in zip(outputs, weights, strict=True):
+            w += weight * (sl.joint_feature(model, x, y) - sl.joint_feature(model, x, output))
+    torch.testing.assert_close(w, flat(model), atol=5e-3, rtol=0)
+
+
+def test_a_limit_warns_and_keeps_the_best_weights(solver):
+    problem, seen = sequences(), []
+    model = problem.new_model()
+    stopped = solver(
+        C=50, max_passes=3, callback=lambda _: seen.append(problem.objective(model, 50))
+    )
+    with pytest.warns(ConvergenceWarning, match=r"3 passes at a duality gap of 0\.\d"):
+        result = stopped.fit(model, problem.xs, problem.ys)
+    assert not result.converged
+    assert len(seen) == 4
+    assert result.primal == approx(min(seen), rel=1e-5)
+    assert result.primal == approx(problem.objective(model, 50), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["chain", "ranker"])
+def test_warm_starts_along_a_path_of_c(solver, name):
+    problem, result = PROBLEMS[name](), None
+    for C in (0.1, 1, 0.3):
+        result = solver(C=C, tol=1e-4).fit(
+            problem.new_model(), problem.xs, problem.ys, warm_start=result
+        )
+        assert_certified(result, problem.optimum(C)[0], 1e-4)
+    again = solver(C=0.3, tol=1e-3).fit(
+        problem.new_model(), problem.xs, problem.ys, warm_start=result
+    )
+    assert again.history[0].dual == approx(result.dual, rel=1e-4)
+
+
+def test_a_warm_start_from_another_solver(solver):
+    problem = sequences()
+    first = FrankWolfe(tol=0.05).fit(problem.new_model(), problem.xs, problem.ys)
+    result = solver(tol=1e-4).fit(problem.new_model(), problem.xs, problem.ys, warm_start=first)
+    assert result.history[0].dual == approx(first.dual, rel=1e-5)
+    assert_certified(result, problem.optimum(1)[0], 1e-4)
+
+
+def test_a_warm_start_from_other_data_is_refused(solver):
+    problem = sequences()
+    first = solver(tol=0.1).fit(problem.new_model(), problem.xs, problem.ys)
+    with pytest.raises(ValueError, match="other examples"):
+        solver().fit(problem.new_model(), problem.xs[1:], problem.ys[1:], warm_start=first)
+
+
+@pytest.mark.parametrize("bend", [torch.tanh, torch.square, torch.relu, lambda w: w / w.norm()])
+def test_a_model_that_is_not_linear_is_refused(solver, bend):
+    class Bent(Ranker):
+        def forward(self, xs):
+            return sl.Candidates(torch.stack(xs) @ bend(self.w))
+
+    problem, model = PROBLEMS["ranker"](), Bent(3)
+    before = nn.init.normal_(model.w).clone()
+    with pytest.raises(ValueError, match=r"not linear.*Gradient"):
+        solver().fit(model, problem.xs, problem.ys)
+    assert torch.equal(model.w, before)
+
+
+def test_the_model_runs_in_eval_mode_and_gets_its_mode_back(solver):
+    class Noisy(Ranker):
+        def forward(self, xs):
+            return super().forward([nn.functional.dropout(x, 0.5, self.training) for x in xs])
+
+    problem, model = PROBLEMS["ranker"](), Noisy(3)
+    with torch.inference_mode():
+        result = solver(tol=1e-4).fit(model, problem.xs, problem.ys)
+    assert_certified(result, problem.optimum(1)[0], 1e-4)
+    assert model.training
+
+
+def test_the_ocr_optimum_is_certified(solver, data):
+    (xs, ys), (test_xs, test_ys) = ocr_words(data)
+    model = sl.models.LinearChain(128, 26, boundary=False)
+    result = solver(C=0.1, tol=1e-3).fit(model, xs, ys)
+    assert result.converged
+    assert 246.154 <= result.primal <= 246.195 / (1 - 1e-3)
+    assert 246.154 * (1 - 1e-3) <= result.dual <= 246.195
+    assert sl.metrics.accuracy(test_ys, sl.predict(model, test_xs)) == approx(0.785, abs=0.003)
+
+
+def test_gradient_comes_close_to_the_ocr_optimum(data):
+    model = sl.models.LinearChain(128, 26, boundary=False)
+    assert 246.154 <= Gradient(C=0.1).fit(model, *ocr_words(data)[0]).primal <= 246.154 * 1.02

@@ -1,0 +1,176 @@
+"""`structlearn tag`."""
+
+import gzip
+import io
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import structlearn as sl
+from benchmarks.data import treebank
+from structlearn.cli import main
+from tests.io.test_tokens import LABELS, WORDS, columns, conllu
+
+PROGRAM = [sys.executable, "-m", "structlearn"]
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    """Runs a command in a folder that holds `train.txt` and a `model` trained on it."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, stdin="", status=0):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        assert main(["tag", *map(str, arguments)]) == status
+        return capsys.readouterr()
+
+    (tmp_path / "train.txt").write_text(columns(), "utf-8")
+    run("train", "train.txt", "-o", "model", "-C", 1)
+    return run
+
+
+def test_help_does_not_import_torch():
+    for command in (["--help"], ["tag", "train", "--help"], ["box", "train", "--help"]):
+        result = subprocess.run(
+            [sys.executable, "-X", "importtime", *PROGRAM[1:], *command],
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        assert "usage:" in result.stdout
+        assert " torch\n" not in result.stderr
+
+
+def test_training_shows_its_progress_and_a_seed_fixes_the_file(run, tmp_path):
+    shown = run("train", "train.txt", "-o", "a", "--seed", 4, "--dev", "train.txt").err
+    run("train", "train.txt", "-o", "b", "--seed", 4, "--dev", "train.txt", "-q")
+    assert all(part in shown for part in ("objective", "gap", "keeping pass", "saved a"))
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+def test_eval(run, tmp_path):
+    (tmp_path / "test.txt").write_text(
+        columns().replace("B-X", "I-X").replace("saw\tO", "saw\tB-NEW"), "utf-8"
+    )
+    scores = json.loads(run("eval", "model", "test.txt", "--json").out)
+    assert (scores["accuracy"], scores["f1"], scores["tokens_with_unseen_label"]) == (7 / 9, 0.8, 2)
+    assert scores["labels"]["NEW"] == {"precision": 0, "recall": 0, "f1": 0, "support": 1}
+    assert json.loads(run("eval", "model", "test.txt", "--json", "--strict").out)["f1"] == 0.5
+    assert "entity F1 80.00%" in run("eval", "model", "test.txt").out
+
+
+def test_predict_on_each_kind_of_input(run):
+    blank = conllu(labels=[["_"] * len(sentence) for sentence in WORDS])
+    assert run("predict", "model", stdin=blank).out == conllu()
+    assert (
+        run("predict", "model", "-", stdin="".join(" ".join(s) + "\n" for s in WORDS)).out
+        == columns()
+    )
+    assert (
+        run("predict", "model", stdin="".join("\n".join(s) + "\n\n" for s in WORDS)).out
+        == columns()
+    )
+    twice = [[f"{label}\t{label}" for label in labels] for labels in LABELS]
+    assert run("predict", "model", "train.txt").out == columns(labels=twice)
+    assert run("predict", "model", stdin="").out == ""
+
+
+def test_predict_onto_its_own_input(run, tmp_path):
+    path = tmp_path / "in.conllu.gz"
+    path.write_bytes(gzip.compress(conllu().replace("B-PER", "_").encode()))
+    run("predict", "model", path, "-o", path)
+    assert gzip.decompress(path.read_bytes()).decode() == conllu()
+
+    path.write_text(broken := conllu() * 2000 + "oops\n", "utf-8")
+    run("predict", "model", path, "-o", path, status=1)
+    assert path.read_text("utf-8") == broken
+
+
+def test_the_model_remembers_its_columns(run, tmp_path):
+    (tmp_path / "wide.txt").write_text("A\tone\t-\nB\ttwo\t-\n")
+    run("train", "wide.txt", "-o", "wide", "--label", 1, "--word", 2)
+    assert json.loads(run("eval", "wide", "wide.txt", "--json").out)["accuracy"] == 1
+
+
+def test_an_empty_label_column_is_refused_but_filled_in(run, data):
+    marathi = treebank(data, "ud_marathi_ufal", "dev")
+    run(
+        "train",
+        treebank(data, "ud_lithuanian_alksnis", "test"),
+        "-o",
+        "xpos",
+        "--label",
+        "xpos",
+        "--solver",
+        "hmm",
+    )
+    for command in (["train", marathi, "-o", "new", "--label", "xpos"], ["eval", "xpos", marathi]):
+        assert '(XPOS) is "_" throughout' in run(*command, status=1).err
+    rows = [line.split("\t") for line in run("predict", "xpos", marathi).out.splitlines()]
+    assert {row[4] for row in rows if row[0].isdigit()} <= set(sl.Tagger.load("xpos").classes_)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train missing.txt -o model", "missing.txt: No such file"),
+        ("train model -o other", "model:1: this is not"),
+        ("train train.txt -o nowhere/model", "nowhere/model: No such file"),
+        ("train train.txt -o train.txt", "would destroy"),
+        ("train train.txt -o model -C 0 -q", "C must be"),
+        ("train train.txt -o model --solver perceptron --loss crf", "perceptron solver cannot"),
+        ("train train.txt -o model --resume", "--resume needs --checkpoint"),
+        ("train train.txt -o model --encoding klingon", "not a text encoding"),
+        ("train train.txt -o model --device abacus -q", "device must be"),
+        ("predict model train.txt -o model", "would destroy the model"),
+        ("eval train.txt train.txt", "train.txt: this is not a structlearn model"),
+    ],
+)
+def test_bad_input_gets_one_line_and_damages_nothing(run, tmp_path, command, message):
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    (line,) = run(*command.split(), status=1).err.splitlines()
+    assert line.startswith("structlearn: error: ")
+    assert message in line
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_closed_pipe_ends_quietly(run, tmp_path):
+    (tmp_path / "long.txt").write_text(columns() * 20_000, "utf-8")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*PROGRAM, "tag", "predict", "model", "long.txt"], **pipes) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_ctrl_c_saves_the_best_model_and_the_run_resumes(run, tmp_path):
+    train = [
+        "train",
+        "train.txt",
+        "-o",
+        "kept",
+        "--solver",
+        "gradient",
+        "--checkpoint",
+        "state",
+        "-q",
+    ]
+    endless = [*PROGRAM, "tag", *train, "--max-passes", "1000000"]
+    default_signals = lambda: signal.signal(signal.SIGINT, signal.default_int_handler)  # noqa: E731
+    with subprocess.Popen(
+        endless, stderr=subprocess.PIPE, text=True, preexec_fn=default_signals
+    ) as process:
+        while not (tmp_path / "state").exists() and process.poll() is None:
+            time.sleep(0.1)
+        time.sleep(1)
+        process.send_signal(signal.SIGINT)
+        assert "saved the best model so far to kept" in process.stderr.read()
+        assert process.wait() == 130
+    assert sl.Tagger.load("kept").classes_ == ["B-PER", "B-X", "O"]
+    assert "C = 0.1, but this fit has 3" in run(*train, "--resume", "-C", 3, status=1).err
+    run(*train, "--resume", "--max-passes", 200)
+    assert sl.Tagger.load("kept").predict(WORDS) == LABELS
