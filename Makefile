@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The torch to install, for example TORCH=torch==2.13.0.
 TORCH ?= torch
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint wheel-check clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/structlearn demo
@@ -16,6 +16,10 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+# Installs a built wheel with no extras, outside the checkout, and runs it there.
+wheel-check:
+	PYTHON="$(PYTHON)" TORCH="$(TORCH)" bash .ci/wheel-check
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

@@ -1,7 +1,7 @@
 """The solvers' baseline: per-example block-coordinate Frank-Wolfe for a chain, in NumPy.
 
-It is algorithm 4 of Lacoste-Julien et al. (2013) with their weighted averaging, and it keeps a dense
-vector for each example. Its own checks of the gap are not counted in its time.
+It is algorithm 4 of Lacoste-Julien et al. (2013) with their weighted averaging, and it keeps a
+dense vector for each example. Its own checks of the gap are not counted in its time.
 """
 
 import time

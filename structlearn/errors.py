@@ -3,6 +3,20 @@
 import os
 from typing import Any
 
+__all__ = [
+    "BackendError",
+    "ConvergenceWarning",
+    "DataWarning",
+    "FileFormatError",
+    "InputError",
+    "InputTypeError",
+    "NotFittedError",
+    "NotSupportedError",
+    "StructlearnError",
+    "StructlearnWarning",
+    "TrainingInterrupted",
+]
+
 
 class StructlearnError(Exception):
     """The base of every error that structlearn raises on purpose."""

@@ -130,12 +130,11 @@ def _evaluate(arguments: argparse.Namespace) -> None:
     print(f"{'label':{width}}  precision  recall      F1  support")
     for label, row in scores["labels"].items():
         print(
-            f"{label:{width}}  {row['precision']:9.2%} {row['recall']:7.2%} {row['f1']:7.2%} {row['support']:8,}"
+            f"{label:{width}}",
+            "{precision:10.2%} {recall:7.2%} {f1:7.2%} {support:8,}".format(**row),
         )
-    print(f"\naccuracy {scores['accuracy']:.2%} on {scores['tokens']:,} words")
+    print("\naccuracy {accuracy:.2%} on {tokens:,} words".format(**scores))
     if scores["scheme"]:
-        print(
-            f"entity F1 {scores['f1']:.2%}, precision {scores['precision']:.2%}, recall {scores['recall']:.2%}"
-        )
+        print("entity F1 {f1:.2%}, precision {precision:.2%}, recall {recall:.2%}".format(**scores))
     if unseen := scores["tokens_with_unseen_label"]:
         print(f"{unseen:,} words have a label never seen in training, and count as errors")

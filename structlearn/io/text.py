@@ -98,10 +98,8 @@ def _choose_encoding(start: bytes, encoding: str | None) -> str:
     for mark, marked in _MARKS:
         if start.startswith(mark):
             return marked
-    if encoding is None and b"\n\0" in start and start[1::2].count(0) > start[::2].count(0):
-        return "utf-16-le"
-    if encoding is None and b"\0\n" in start:
-        return "utf-16-be"
+    if encoding is None and start.count(0) > len(start) / 20:  # its ASCII is half zeros
+        return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
     return encoding or "utf-8"
 
 

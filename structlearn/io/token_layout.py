@@ -13,6 +13,7 @@ FORMATS = ("auto", "conllu", "columns", "text")
 CONLLU_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 CONLLU_ID = re.compile(r"[0-9]{1,9}([-.][0-9]{1,9})?")
 DOCUMENT_START = "-DOCSTART-"
+SEPARATOR_NOTE = re.compile("sep=[;,|\t]")  # a first line for spreadsheets
 
 _WORD_HEADERS = {"word", "words", "token", "tokens", "form"}
 _LABEL_HEADERS = {"label", "labels", "tag", "tags", "pos", "upos", "xpos", "ner", "entity", "chunk"}
@@ -43,7 +44,8 @@ class Layout:
 
     def is_blank(self, line: str) -> bool:
         """Whether a line holds only separators and white space."""
-        return not line.replace(self.separator, "").strip()
+        rest = line.replace(self.separator, "").strip()
+        return not rest or (self.separator in ";,|" and rest == '""' * self.width)
 
     def is_comment(self, line: str) -> bool:
         """Whether a line is a comment. It is a word, such as a hashtag, if it can be one."""
@@ -59,6 +61,14 @@ class Layout:
     def is_header(self, fields: Sequence[str]) -> bool:
         """Whether these fields are the names of the columns."""
         return tuple(field.lower() for field in fields) == self.names
+
+    @property
+    def label_column(self) -> int:
+        """Where the labels are unless the user says: UPOS, the last so titled, or the last."""
+        if self.format == "conllu":
+            return CONLLU_COLUMNS.index("upos")
+        named = [index for index, name in enumerate(self.names) if name in _LABEL_HEADERS]
+        return named[-1] if named else self.width - 1
 
     def title(self, column: int) -> str:
         """What messages call a column."""
@@ -93,7 +103,11 @@ def detect_layout(
     """
     if format not in FORMATS:
         raise InputError(f"format must be one of {', '.join(FORMATS)}, got {format!r}")
-    lines = [line for line in lines if not line.startswith(DOCUMENT_START)]
+    lines = [
+        line
+        for line in lines
+        if not (line.startswith(DOCUMENT_START) or SEPARATOR_NOTE.fullmatch(line))
+    ]
     filled = [line for line in lines if line.strip()]
     data = [line for line in filled if not line.lstrip(' "').startswith("#")] or filled
     layout = Layout("columns", _detect_separator(data))

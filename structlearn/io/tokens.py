@@ -9,12 +9,19 @@ from itertools import chain, islice
 
 from structlearn.errors import FileFormatError, InputError
 from structlearn.io.text import PathLike, display_name, read_lines
-from structlearn.io.token_layout import CONLLU_ID, DOCUMENT_START, Layout, detect_layout
+from structlearn.io.token_layout import (
+    CONLLU_ID,
+    DOCUMENT_START,
+    SEPARATOR_NOTE,
+    Layout,
+    detect_layout,
+)
 
 MAX_SENTENCE_LINES = 1_000_000
 """Lines between two blank lines."""
 
 _LINES_TO_DETECT_FROM = 2000
+_TITLE_HINT = '; a comment or title starts with "# "'
 
 
 @dataclass
@@ -59,7 +66,7 @@ class TokenFile:
     def column(self, name: str | int | None) -> int:
         """The index of a column given by name or from 1. None is UPOS, or else the last column."""
         if name is None:
-            name = "upos" if self.layout.format == "conllu" else self.layout.width
+            return self.layout.label_column
         try:
             return self.layout.column(name)
         except InputError as error:
@@ -78,6 +85,8 @@ class TokenFile:
             if len(sentence.lines) > MAX_SENTENCE_LINES:
                 problem = f"no blank line ends the sentence within {MAX_SENTENCE_LINES:,} lines"
                 raise FileFormatError(self.name, problem, sentence.first_line)
+            if number == 1 and SEPARATOR_NOTE.fullmatch(line):
+                continue
             if layout.is_blank(line) or line.startswith(DOCUMENT_START):
                 yield sentence
                 sentence = Sentence(number + 1)
@@ -97,7 +106,7 @@ class TokenFile:
             f"expected {self.layout.width} columns separated by "
             f"{separator or repr(self.layout.separator)}, found {len(fields)}"
         )
-        return FileFormatError(self.name, problem + '; a comment or title starts with "# "', number)
+        return FileFormatError(self.name, problem + _TITLE_HINT, number)
 
     def _is_column_word(self, fields: list[str], sentence: Sentence, number: int) -> bool:
         return not (self.layout.names and self.layout.is_header(fields))
@@ -121,7 +130,7 @@ class TokenFile:
         cells = [row[column] for row in sentence.rows]
         if "" in cells:
             line = sentence.first_line + sentence.places[cells.index("")]
-            raise FileFormatError(self.name, f"column {column + 1} is empty", line)
+            raise FileFormatError(self.name, f"column {column + 1} is empty" + _TITLE_HINT, line)
         return cells
 
     def words(self, sentence: Sentence) -> list[str]:

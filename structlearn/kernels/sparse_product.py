@@ -1,5 +1,6 @@
 """A sparse matrix of features times a dense matrix of weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,8 +71,7 @@ def sparse_product(rows: SparseRows, weight: Tensor, sparse_grad: bool) -> Tenso
     fixed_values = rows.values is None or not rows.values.requires_grad
     native = weight.is_cpu and weight.dtype in (torch.float32, torch.float64)
     if native and fixed_values and not sparse_grad and is_concrete(weight):
-        product: Tensor = _Product.apply(weight, rows)
-        return product
+        return _product(weight, rows)
     return _bag(rows, weight, sparse_grad)
 
 
@@ -97,7 +97,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return _Transposed.apply(upstream, ctx.rows, ctx.num_columns), None
+        return _transposed(upstream, ctx.rows, ctx.num_columns), None
 
 
 class _Transposed(torch.autograd.Function):
@@ -112,7 +112,11 @@ class _Transposed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return _Product.apply(upstream, ctx.rows), None, None
+        return _product(upstream, ctx.rows), None, None
+
+
+_product: Callable[..., Tensor] = _Product.apply
+_transposed: Callable[..., Tensor] = _Transposed.apply
 
 
 @kernel

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from structlearn.errors import InputError
 from structlearn.models.packed import as_features
-from structlearn.padding import pad, trim
+from structlearn.padding import pad
 from structlearn.structures.base import Structure
 from structlearn.structures.checks import check_count
 
@@ -73,8 +72,3 @@ class _Functions(Structure):
         search, w = self.model.loss_augmented_argmax, self.w.detach()
         pairs = zip(self.xs, self.unbatch(y_true), strict=True)
         return pad(search(x, truth, w) for x, truth in pairs).to(w.device)
-
-    def unbatch(self, y: Tensor) -> list[Tensor]:
-        if len(y) != len(self.xs):
-            raise InputError(f"y has shape {tuple(y.shape)}, but there are {len(self.xs)} rows")
-        return [trim(output) for output in y]

@@ -71,7 +71,7 @@ class Inputs:
 
 
 def _cut_by_area(order: Array, lengths: Array, area: int) -> list[Array]:
-    """Cut `order`, sorted by length, into batches that hold at most `area` positions when padded."""
+    """Cut `order`, sorted by length, into batches of at most `area` positions when padded."""
     batches = []
     while len(order):
         padded = lengths[order[:area]] * np.arange(1, len(order[:area]) + 1)

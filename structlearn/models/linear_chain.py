@@ -16,7 +16,7 @@ from structlearn.structures.checks import check_shape, check_tensor
 
 
 class LinearChain(LinearModel):
-    """Emissions `x @ weight`, with learnt transitions. An x is (T, F), dense or sparse; a y is (T,).
+    """Emissions `x @ weight`, and transitions. An x is (T, F), dense or sparse; a y is (T,).
 
     The parameters start at zero: `weight` (F, K), `transitions` (K, K) and, with `boundary`,
     `start` and `end` (K,). There is no bias; a constant feature makes one.

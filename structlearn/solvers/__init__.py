@@ -4,6 +4,7 @@ The dual solvers (`FrankWolfe`, `CuttingPlane`, `OneSlack`) need a model that is
 minimise the hinge, and prove how close they are to the optimum.
 """
 
+from structlearn.solvers.base import Solver
 from structlearn.solvers.cutting_plane import CuttingPlane
 from structlearn.solvers.frank_wolfe import FrankWolfe
 from structlearn.solvers.gradient import Gradient
@@ -19,5 +20,6 @@ __all__ = [
     "OneSlack",
     "Perceptron",
     "Result",
+    "Solver",
     "WorkingSet",
 ]

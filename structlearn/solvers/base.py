@@ -60,7 +60,7 @@ def saved_vector(state: State, name: str, size: int) -> Array:
 
 @dataclass(kw_only=True)
 class Solver(ABC):
-    """The settings that all solvers take.
+    """The base of all solvers, with the settings that they share.
 
     Args:
         max_passes: stop after this many training passes over the data.
@@ -90,7 +90,7 @@ class Solver(ABC):
 
     @abstractmethod
     def _start(self, problem: Problem, state: State | None, resumed: bool) -> Run:
-        """Begin from scratch, or from the `state` of a warm start or, if `resumed`, a checkpoint."""
+        """Begin afresh, or from the `state` of a warm start or, if `resumed`, a checkpoint."""
 
     @abstractmethod
     def _identity(self) -> dict[str, Any]:
@@ -144,7 +144,7 @@ class Solver(ABC):
                 if file is not None and resume:
                     run = file.resume(monitor, lambda state: self._start(problem, state, True))
                 else:
-                    run = self._start(problem, warm_start and warm_start._state, False)
+                    run = self._start(problem, warm_start._state if warm_start else None, False)
                 return self._loop(run, monitor, file)
 
     def _loop(self, run: Run, monitor: Monitor, file: Checkpoint | None) -> Result:
@@ -187,12 +187,7 @@ class Solver(ABC):
 
 @dataclass(kw_only=True)
 class DualSolver(Solver):
-    """The further settings of the solvers that minimise ½‖w‖² + C Σₙ hingeₙ for a linear model.
-
-    Args:
-        C: the weight of the summed losses.
-        tol: stop once (primal - dual) / primal is at most this.
-    """
+    """A solver that minimises ½‖w‖² + C Σₙ hingeₙ for a linear model, with a lower bound."""
 
     C: float = field(default=1.0, kw_only=False)
     tol: float = 1e-3

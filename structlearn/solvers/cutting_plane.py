@@ -18,14 +18,16 @@ class CuttingPlane(DualSolver):
     """The n-slack cutting plane of Tsochantaridis et al. (2005): the fewest searches of all.
 
     It minimises ½‖w‖² + C Σₙ ξₙ subject to w·(φ(xₙ, y*ₙ) − φ(xₙ, y)) ≥ Δ(y*ₙ, y) − ξₙ and ξₙ ≥ 0.
-    A pass adds each example's most violated constraint to its working set, if it is violated by more
-    than ε beyond ξₙ. The QP over the working sets is then solved again, from the last dual weights.
-    The result's `working_sets` shows the constraints and their weights.
+    A pass adds each example's most violated constraint to its working set, if it is violated by
+    more than ε beyond ξₙ. The QP over the working sets is then solved again, from the last dual
+    weights. The result's `working_sets` shows the constraints and their weights.
 
     Args:
+        C: the weight of the summed losses.
+        tol: stop once (primal - dual) / primal is at most this.
         epsilon: a fixed ε. The fit then ignores `tol`, and stops when nothing is added and the
             objective is proved within C·n·ε of the optimum. By default ε shrinks with the gap.
-        C, tol, max_passes, max_seconds, seed, callback, progress, batch_size: see `DualSolver`.
+        max_passes, max_seconds, seed, callback, progress, batch_size: see `Solver`.
     """
 
     epsilon: float | None = None

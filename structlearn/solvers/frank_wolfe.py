@@ -14,16 +14,18 @@ from structlearn.solvers.result import State
 class FrankWolfe(DualSolver):
     """Block-coordinate pairwise Frank-Wolfe: usually the fastest dual solver on a CPU.
 
-    It minimises ½‖w‖² + C Σₙ hingeₙ. A pass visits the examples in a random order. For each it finds
-    the most violated output, and moves dual weight to it from the least violated active one
-    (Lacoste-Julien et al., 2013; Osokin et al., 2016). For a `LinearChain` on the CPU the whole pass
-    is compiled.
+    It minimises ½‖w‖² + C Σₙ hingeₙ. A pass visits the examples in a random order. For each it
+    finds the most violated output, and moves dual weight to it from the least violated active one
+    (Lacoste-Julien et al., 2013; Osokin et al., 2016). For a `LinearChain` on the CPU the whole
+    pass is compiled.
 
     A check of the true duality gap takes an extra pass, so it is made when the steps suggest that
     `tol` is met, and each time the passes have doubled. With a `callback`, every pass has one.
 
     Args:
-        C, tol, max_passes, max_seconds, seed, callback, progress, batch_size: see `DualSolver`.
+        C: the weight of the summed losses.
+        tol: stop once (primal - dual) / primal is at most this.
+        max_passes, max_seconds, seed, callback, progress, batch_size: see `Solver`.
     """
 
     def _start(self, problem: Problem, state: State | None, resumed: bool) -> Run:

@@ -29,8 +29,8 @@ class Gradient(Solver):
         C: the weight of the summed losses.
         loss: "hinge", "crf" or "perceptron".
         optimizer: a function from the parameters to a torch optimizer, such as
-            `lambda p: torch.optim.Adam(p, 1e-3)`; or "lbfgs", for full-batch L-BFGS on the CRF loss.
-            By default Adagrad, which takes sparse gradients too.
+            `lambda p: torch.optim.Adam(p, 1e-3)`; or "lbfgs", for full-batch L-BFGS on the CRF
+            loss. By default Adagrad, which takes sparse gradients too.
         lr: the learning rate of the default optimizer. It falls linearly to 0 over `max_passes`.
         scheduler: a function from the optimizer to a torch scheduler, which steps once a pass.
         tol: L-BFGS has converged once ten iterations lower the objective by at most this share of

@@ -38,7 +38,7 @@ class MinibatchRun(Run):
         self._steps = problem.ranks.largest(-(-len(problem) // self._batch_size))
         self._primals: list[float] = []  # after each pass, as the scheduler has seen them
         self._scheduler_is_due = False
-        # For each parameter with sparse gradients, the steps of this pass that each row's decay covers.
+        # With sparse gradients, how many steps of this pass each row's decay has covered.
         self._decayed: dict[Tensor, Tensor] = {}
 
     def check(self) -> tuple[float, None]:
@@ -138,7 +138,9 @@ class MinibatchRun(Run):
 
     def state(self) -> State:
         state = {"last": as_array(self._problem.weights.read()), "primals": np.array(self._primals)}
-        tensors = {f"buffer.{name}": b for name, b in self._problem.model.named_buffers()}
+        tensors: dict[str, Any] = {
+            f"buffer.{name}": b for name, b in self._problem.model.named_buffers()
+        }
         for index, slots in self._optimizer.state_dict()["state"].items():
             numbers = {k: v for k, v in slots.items() if isinstance(v, int | float | Tensor)}
             tensors |= {f"optimizer.{index}.{name}": value for name, value in numbers.items()}

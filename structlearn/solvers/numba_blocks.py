@@ -158,7 +158,7 @@ def improve(w: Array, planes: Planes, entries: Entries, block: Block, size: int)
 def work_on(
     w: Array, planes: Planes, entries: Entries, block: Block, size: int, task: int, out: Array
 ) -> float:
-    """Return an open block's slack for the task `MEASURE`, or step and return its gap for `IMPROVE`.
+    """For the task `MEASURE` return an open block's slack; for `IMPROVE`, step and return its gap.
 
     Any other task is an index of w: the block's Σ α ψ from there on is added to `out`.
     """

@@ -84,9 +84,7 @@ def _decode(
         for j in range(0, lattice.shape[1], simd.lane_count(w)):
             scores = zero
             for entry in range(corpus.starts[first + t], corpus.starts[first + t + 1]):
-                row = simd.load_first(
-                    w, np.int64(corpus.columns[entry]) * labels + j, labels - j, zero
-                )
+                row = simd.load_first(w, corpus.columns[entry] * labels + j, labels - j, zero)
                 value = corpus.values[entry] if len(corpus.values) else 1.0
                 scores = simd.multiply_add(simd.splat(w, value), row, scores)
             simd.store(lattice, (t, j), padding)
@@ -127,7 +125,7 @@ def _write_plane(corpus: Corpus, example: int, path: Array, planes: Planes, slot
             continue
         cost += label_cost(corpus.costs, right, guess)
         for entry in range(corpus.starts[first + t], corpus.starts[first + t + 1]):
-            row = np.int64(corpus.columns[entry]) * labels
+            row = corpus.columns[entry] * labels
             value = corpus.values[entry] if len(corpus.values) else 1.0
             place = _put(planes, place, row + right, row + guess, value)
         for side, position in ((0, 0), (1, last)):

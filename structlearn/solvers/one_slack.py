@@ -33,12 +33,14 @@ class OneSlack(DualSolver):
     merged where they would take over 1 GB.
 
     Args:
+        C: the weight of the summed losses.
+        tol: stop once (primal - dual) / primal is at most this.
         cache_size: how many passes' outputs to remember. Planes are then made from those, without
             a search, for as long as they cut well. That pays when a search costs more than scoring
             this many outputs; with 0, every plane comes from a search.
         process_group: a `torch.distributed` group, such as `group.WORLD`. Each of its ranks then
             calls `fit` with its own shard, which may be empty, and all end with the same weights.
-        C, tol, max_passes, max_seconds, seed, callback, progress, batch_size: see `DualSolver`.
+        max_passes, max_seconds, seed, callback, progress, batch_size: see `Solver`.
     """
 
     max_passes: int = 10_000

@@ -128,8 +128,8 @@ class Problem:
             self._require_finite(batch, violations)
             worst = int((violations / (1 + truth.abs())).argmin())
             raise InputError(
-                f"example {batch.indices[worst]}: {'loss_augmented_' * with_cost}argmax returned an "
-                f"output that scores {-violations[worst].item():.4g} below the true output, "
+                f"example {batch.indices[worst]}: {'loss_augmented_' * with_cost}argmax returned "
+                f"an output that scores {-violations[worst].item():.4g} below the true output, "
                 "so the search is not exact"
             )
         return rivals, violations, costs
@@ -148,7 +148,7 @@ class Problem:
     def constraint(
         self, index: int, output: Tensor, with_cost: bool = True
     ) -> tuple[Array, Array, float]:
-        """ψ = φ(x, y*) − φ(x, y) of one example, sparse, and the violation at the model's weights."""
+        """One example's ψ = φ(x, y*) − φ(x, y), sparse, and its violation at present."""
         rival = output[None].to(self.device)
 
         def question(s: Structure, y: Tensor) -> tuple[Tensor, Tensor | float]:

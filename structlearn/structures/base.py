@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from structlearn.errors import NotSupportedError
+from structlearn.padding import trim
 from structlearn.structures.checks import Fault, checked
 
 
@@ -67,7 +68,7 @@ class Structure(ABC):
 
     def unbatch(self, y: Tensor) -> list[Tensor]:
         """The B outputs in `y`, each without its padding."""
-        return list(y.unbind(0))
+        return [trim(output) for output in y]
 
     # The losses, each (B,). A structure overrides these where it can fuse the steps.
 

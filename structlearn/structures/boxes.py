@@ -127,6 +127,10 @@ class Boxes(BuiltinStructure):
             [Fault(wrong, image_sizes, message)],
         )
 
+    def unbatch(self, y: Tensor) -> list[Tensor]:
+        """The B boxes in `y`, each (4,)."""
+        return list(self._output(y, "y"))
+
     def _tensors(self) -> Iterable[Tensor | None]:
         return self.cells, self.size_scores
 

@@ -30,6 +30,12 @@ class BuiltinStructure(Structure):
 
     validate: bool
 
+    def __init_subclass__(cls) -> None:
+        # The fused losses call no public method, so they would ignore a user's version of one.
+        if vars(cls).keys() & {*Structure.__abstractmethods__, "log_partition"}:
+            for name in ("_margin_loss", "_likelihood_loss", "_partial_likelihood_loss"):
+                setattr(cls, name, getattr(Structure, name))
+
     @abstractmethod
     def _tensors(self) -> Iterable[Tensor | None]:
         """The score tensors. The first is never None, and has the batch axis."""

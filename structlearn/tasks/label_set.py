@@ -85,8 +85,8 @@ def _repaired(y: Sequence[Sequence[str]], scheme: str) -> list[Sequence[str]]:
         if a != b
     ]
     warnings.warn(
-        f"repaired {len(changed)} of the labels, which broke the {scheme} scheme as an I- that opens "
-        f"an entity does; the first is in sentence {changed[0] + 1}",
+        f"repaired {len(changed)} of the labels, which broke the {scheme} scheme as an I- that "
+        f"opens an entity does; the first is in sentence {changed[0] + 1}",
         DataWarning,
         stacklevel=4,
     )

@@ -84,7 +84,9 @@ def test_columns_by_number_and_name(write):
     path = write("1\ta b\tX\t-\n2\t#\tY\t-\n\n# note\n1\tc\tX\t-\n")
     assert read_tagged(path, 3) == ([["a b", "#"], ["c"]], [["X", "Y"], ["X"]])
     assert read_tagged(path, 2, word=3)[0] == [["X", "Y"], ["X"]]
-    assert read_tagged(write("NER\tToken\nX\ta\n"), "ner") == ([["a"]], [["X"]])
+    assert read_tagged(write("NER\tPOS\tToken\nX\tY\ta\n"), "ner") == ([["a"]], [["X"]])
+    quoted = 'sep=;\n"Tag";"Word";"Note"\n"X";"a";""\n"";"";""\n"Y";"b";"c"\n'
+    assert read_tagged(write(quoted)) == ([["a"], ["b"]], [["X"], ["Y"]])
 
 
 def test_latin_1_names_the_line_and_the_option(write):
@@ -106,7 +108,7 @@ def test_latin_1_names_the_line_and_the_option(write):
         (conllu(), "xpos", r'column 5 \(XPOS\) is "_" throughout'),
         (conllu().replace("\n\n", "\n"), None, ":10: expected the ID 5, found '1'.*blank line"),
         (b"\x89PNG\r\n", None, ":1: this is not UTF-8"),
-        ("a\tX\n\0", None, ":2: this is not a text file"),
+        ("a\tX\n" * 9 + "\0", None, ":10: this is not a text file"),
         (gzip.compress(columns().encode())[:-9], None, "cut short"),
     ],
     ids=range(11),

@@ -20,11 +20,19 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def test_shards_give_the_one_process_optimum(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+def torchrun(*program):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     address = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command = [*torchrun, *address, "-m", "tests.solvers.sharded", str(tmp_path)]
-    subprocess.run(command, env=os.environ | LOOPBACK, check=True, timeout=600)
+    command = [*launcher, *address, *map(str, program)]
+    return subprocess.check_output(command, env=os.environ | LOOPBACK, text=True, timeout=600)
+
+
+def test_the_example():
+    assert "converged=True" in torchrun("examples/sharded.py")
+
+
+def test_shards_give_the_one_process_optimum(tmp_path):
+    torchrun("-m", "tests.solvers.sharded", tmp_path)
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
 
     assert "another rank" in first.pop("error")

@@ -257,3 +257,12 @@ def test_the_best_path_need_not_hold_the_likeliest_labels(chain):
 
 def test_a_cost_by_true_label(chain):
     assert sl.hinge_loss(chain([[[0, 0]]], costs=[1.0, 5]), rows([1])).item() == 5
+
+
+def test_the_losses_obey_a_subclass_with_its_own_cost():
+    class Doubled(sl.Chain):
+        def cost(self, y_true, y):
+            return 2 * super().cost(y_true, y)
+
+    s = Doubled(torch.zeros(1, 3, 2), torch.zeros(2, 2))
+    assert sl.hinge_loss(s, rows([0, 1, 0])).item() == 6

@@ -1,0 +1,59 @@
+"""The README and the manual: their Python runs, their links hold, and the reference is current."""
+
+import re
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from docs import make_api
+from tests.io.box_writers import write_voc
+from tests.localizer.scenes import small_backbone
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def text(page):
+    return page.read_text("utf-8")
+
+
+def lay_out_what_the_pages_mention(folder):
+    (folder / "cells").mkdir()
+    write_voc(folder / "cells", {f"{name}.png": [("WBC", 20, 10, 90, 80)] for name in "ab"})
+    (lists := folder / "cells" / "ImageSets" / "Main").mkdir(parents=True)
+    for split, name in [("trainval", "a"), ("test", "b")]:
+        (lists / f"{split}.txt").write_text(name)
+        Image.new("RGB", (200, 100)).save(folder / f"{name}.jpg")
+    return {"my_cnn": small_backbone(), "__name__": "page"}
+
+
+@pytest.mark.filterwarnings("ignore:.*axis name", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if PYTHON_BLOCK.search(text(p))], ids=lambda p: p.name
+)
+def test_the_python_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = lay_out_what_the_pages_mention(tmp_path)
+    for block in PYTHON_BLOCK.findall(text(page)):
+        exec(compile(block, page.name, "exec"), names)
+    assert "sl" in names
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", text(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", text(page), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_reference_is_current():
+    assert text(make_api.PAGE) == make_api.render(), "run: python -m docs.make_api"

@@ -1,0 +1,50 @@
+"""Each layer of the package imports only from itself and those below it."""
+
+import ast
+from pathlib import Path
+
+import structlearn
+
+LAYERS = [
+    {"__init__", "__main__", "cli"},
+    {"tasks", "plot", "testing"},
+    {"solvers"},
+    {"models", "nn", "compat"},
+    {"losses"},
+    {"structures"},
+    {"kernels"},
+    {
+        "io",
+        "constraints",
+        "devices",
+        "errors",
+        "iou",
+        "metrics",
+        "padding",
+        "schemes",
+        "__version__",
+    },
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_go_only_downwards():
+    package = Path(structlearn.__file__).parent
+    upwards = [
+        f"{path.relative_to(package)} imports {name}"
+        for path in package.rglob("*.py")
+        for name in imported_names(path)
+        if name.startswith("structlearn.")
+        and DEPTH[name.split(".")[1]]
+        < DEPTH[path.relative_to(package).parts[0].removesuffix(".py")]
+    ]
+    assert upwards == []

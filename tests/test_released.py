@@ -1,0 +1,48 @@
+"""Files that a release has saved must open in every later one. Never regenerate them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from pytest import approx
+
+import structlearn as sl
+from structlearn.solvers import CuttingPlane, FrankWolfe, Gradient, OneSlack, Perceptron
+
+RELEASED = Path(__file__).with_name("released")
+
+XS = [torch.arange(3.0 * length).view(length, 3).add(length).sin() for length in (2, 3, 4, 1)]
+YS = [[0, 1], [1, 1, 0], [0, 0, 1, 0], [1]]
+SOLVERS = {
+    "frank-wolfe": lambda passes: FrankWolfe(tol=1e-5, max_passes=passes),
+    "cutting-plane": lambda passes: CuttingPlane(tol=1e-5, max_passes=passes),
+    "one-slack": lambda passes: OneSlack(tol=1e-5, max_passes=passes),
+    "perceptron": lambda passes: Perceptron(max_passes=passes),
+    "gradient": lambda passes: Gradient(loss="crf", lr=0.3, max_passes=passes),
+    "lbfgs": lambda passes: Gradient(loss="crf", optimizer="lbfgs", tol=1e-5, max_passes=passes),
+}
+
+
+@pytest.mark.parametrize("name", ["tagger-words-v1", "tagger-dicts-v1"])
+def test_a_released_tagger_predicts_the_same(name):
+    expected = json.loads((RELEASED / f"{name}.json").read_text("utf-8"))
+    tagger = sl.Tagger.load(RELEASED / f"{name}.safetensors")
+    assert tagger.predict(expected["X"]) == expected["labels"]
+    found = [
+        list(token.values()) for row in tagger.predict_marginals(expected["X"]) for token in row
+    ]
+    assert found == [approx(token, abs=1e-5) for token in expected["marginals"]]
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_a_released_checkpoint_resumes(name, tmp_path):
+    path = shutil.copy(RELEASED / f"checkpoint-{name}-v1.safetensors", tmp_path)
+    expected = json.loads((RELEASED / "checkpoints-v1.json").read_text())[name]
+    result = SOLVERS[name](200).fit(
+        sl.models.LinearChain(3, 2), XS, YS, checkpoint=path, resume=True
+    )
+    saved = [row.primal for row in result.history[: len(expected["history"]) + 1]]
+    assert saved == approx([*expected["history"], expected["history"][-1]], rel=1e-5)
+    assert result.primal == approx(expected["end"], rel=1e-3)
