@@ -78,8 +78,8 @@ class Localizer(Estimator):
         max_passes, max_seconds: limits on the solver. Computing the features comes on top.
         mirror: without a backbone, whether the object's mirror image is the object too.
         image_size: S, the side of the square to which a backbone's images are resized.
-        finetune_passes: after the solver, train the backbone too for this many passes, with Adam.
-        finetune_lr: Adam's learning rate.
+        finetune_passes: after the solver, train the backbone too for this many passes, with RAdam.
+        finetune_lr: RAdam's learning rate.
         seed: fixes the order of the examples.
         device: "cpu", "cuda", "cuda:N" or "auto".
         progress: whether to show progress bars.
@@ -278,7 +278,8 @@ class Localizer(Estimator):
         check_positive("finetune_lr", self.finetune_lr)
         return Gradient(
             C=1e9,  # a penalty on the norm would pull the pretrained weights to zero
-            optimizer=lambda weights: torch.optim.Adam(weights, self.finetune_lr),
+            # Plain Adam's first steps are full-sized in every weight, and wreck the features.
+            optimizer=lambda weights: torch.optim.RAdam(weights, self.finetune_lr),
             lr=self.finetune_lr,  # so that a checkpoint knows it
             batch_size=4,
             max_passes=self.finetune_passes,

@@ -89,7 +89,7 @@ class Backbone(nn.Module):
             raise InputError(f"the backbone fails on images {shape}: {error!s:.300}") from error
         if not torch.allclose(first, second, atol=1e-3):
             raise InputError("the backbone's features are not finite, or change from call to call")
-        return first.mean((0, 2, 3))
+        return torch.mean(first, (0, 2, 3))
 
     def _as_map(self, output: Any) -> Tensor:
         if not isinstance(output, Tensor) or output.dim() not in (3, 4):
@@ -102,7 +102,7 @@ class Backbone(nn.Module):
         side = math.isqrt(output.shape[1])  # class and register tokens come first
         patch = getattr(getattr(self.network, "config", None), "patch_size", None)
         side = min(side, self.image_size // patch) if isinstance(patch, int) else side
-        return output[:, -side * side :].mT.unflatten(2, (side, side)).float()
+        return output[:, -side * side :].mT.reshape(len(output), -1, side, side).float()
 
 
 def _load_pretrained(name: str) -> tuple[nn.Module, dict[str, Any]]:

@@ -82,7 +82,8 @@ class CellModel(BoxModel):
 
     def find(self, image: Image.Image, k: int) -> Found:
         cells = score_map = self._cells([self._features(image)])
-        boxes, scores = [], []
+        boxes: list[Tensor] = []
+        scores = []
         while len(boxes) < k and cells.max() > -inf:
             structure = Boxes(cells, size_scores=self._size_limits())
             boxes.append(structure.argmax())

@@ -67,7 +67,8 @@ def _relative(boxes: Any, name: str, width: int, height: int) -> Tensor:
     ):
         if wrong.any():
             raise InputError(f"{name} holds {corners[wrong][0].tolist()}, {problem}")
-    return relative.unique(dim=0)
+    distinct: Tensor = relative.unique(dim=0)
+    return distinct
 
 
 @contextmanager

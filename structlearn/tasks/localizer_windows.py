@@ -54,8 +54,9 @@ class _Layout(NamedTuple):
 class _Input(NamedTuple):
     features: Stored
     format: int
-    own: Tensor  # (4,), the true box
-    others: Tensor  # (n, 4), the image's other true boxes
+    owners: Stored  # (N,), the true box that each window shows, or -1
+    number: int  # of this example's true box
+    window: int  # the one that stands in for it
 
 
 class WindowModel(BoxModel):
@@ -85,8 +86,8 @@ class WindowModel(BoxModel):
         smallest, largest = np.percentile(sizes.numpy(), [2, 98]) * [0.95, 1.1]
         narrowest, widest = np.percentile(aspects.numpy(), [10, 90])
         return cls(
-            _steps(*np.clip([smallest, largest], *SIZES), _SIZE_STEP, MAX_SIZES),
-            _steps(*np.clip([narrowest, widest], *ASPECTS), _ASPECT_STEP, MAX_ASPECTS),
+            _steps(np.clip([smallest, largest], *SIZES).tolist(), _SIZE_STEP, MAX_SIZES),
+            _steps(np.clip([narrowest, widest], *ASPECTS).tolist(), _ASPECT_STEP, MAX_ASPECTS),
             mirror,
         )
 
@@ -95,13 +96,12 @@ class WindowModel(BoxModel):
         return max(0.04, 8 / images)
 
     def examples(self, image: Image.Image, boxes: Tensor, store: FeatureStore) -> list[Example]:
-        stored, format, boxes = (
-            store.add(self._features(image)),
-            _format(image),
-            boxes.to(self.device),
-        )
-        fits, ys = unchecked_iou(self._layout(format).boxes, boxes[:, None]).max(1)
-        xs = [_Input(stored, format, own, boxes[(boxes != own).any(1)]) for own in boxes]
+        format = _format(image)
+        overlaps = unchecked_iou(self._layout(format).boxes, boxes.to(self.device)[:, None])
+        (fits, ys), (most, owners) = overlaps.max(1), overlaps.max(0)
+        owners = owners.int().where(most > _SAME_OBJECT, -1)
+        shared = store.add(self._features(image)), format, store.add(owners)
+        xs = [_Input(*shared, number, window) for number, window in enumerate(ys.tolist())]
         return list(map(Example, xs, ys, fits.tolist()))
 
     def forward(self, xs: Sequence[_Input]) -> "_Windows":
@@ -145,6 +145,7 @@ class _Windows(Structure):
         self, template: Tensor, prior: Tensor, xs: Sequence[_Input], layouts: list[_Layout]
     ) -> None:
         self._template, self._prior, self._xs, self._layouts = template, prior, xs, layouts
+        self._scores: dict[int, Tensor] = {}  # by image, which several rows may share
 
     def score(self, y: Tensor) -> Tensor:
         crops, terms, steps = [], [], torch.arange(_TEMPLATE, device=y.device)
@@ -168,15 +169,15 @@ class _Windows(Structure):
 
     @torch.no_grad()
     def _candidates(self, row: int) -> Candidates:
-        x, layout = self._xs[row], self._layouts[row]
-        scores = _score_all(
-            self._template, self._prior, x.features.load(self._prior.device), layout
-        )
-        if len(x.others):
-            on_own = unchecked_iou(layout.boxes, x.own)
-            on_other = unchecked_iou(layout.boxes, x.others[:, None]).amax(0)
-            elsewhere = (on_other > on_own.clamp(min=_SAME_OBJECT)) & (on_own < on_own.max())
-            scores[elsewhere] = -inf
+        """The row's windows, but for those that show another true box."""
+        x, layout, device = self._xs[row], self._layouts[row], self._prior.device
+        if x.features.number not in self._scores:
+            scores = _score_all(self._template, self._prior, x.features.load(device), layout)
+            self._scores[x.features.number] = scores
+        owners = x.owners.load(device)
+        allowed = (owners < 0) | (owners == x.number)
+        allowed[x.window] = True
+        scores = self._scores[x.features.number].where(allowed, -inf)
         return Candidates.of_boxes(scores[None], layout.boxes, validate=False)
 
 
@@ -205,8 +206,9 @@ def _overlaps(boxes: Tensor, box: Tensor) -> Tensor:
     return (unchecked_iou(boxes, box) > _SAME_OBJECT) | (shared > 0.6 * smaller)
 
 
-def _steps(first: float, last: float, step: float, most: int) -> list[float]:
-    """From `first` to `last` in equal ratios of about `step` at most."""
+def _steps(ends: list[float], step: float, most: int) -> list[float]:
+    """From one end to the other in equal ratios, of about `step` where `most` values allow."""
+    first, last = ends
     count = min(math.ceil(math.log(last / first, step) - 0.1) + 1, most)
     return [float(value) for value in np.geomspace(first, last, count).clip(first, last)]
 

@@ -120,7 +120,7 @@ def test_a_pretrained_backbone_is_named_and_checked(tmp_path):
 
 def test_a_fine_tuned_backbone_is_in_the_file(tmp_path):
     images, boxes = scenes(4)
-    settings = {"C": 1, "image_size": 32, "finetune_passes": 2, "finetune_lr": 1e-4}
+    settings = {"C": 1, "image_size": 32, "finetune_passes": 6, "finetune_lr": 1e-5}
     localizer = sl.Localizer(pretrained(tmp_path / "net"), **settings).fit(images, boxes)
     localizer.save(tmp_path / "model")
     found = sl.Localizer.load(tmp_path / "model").detect(images[0])
