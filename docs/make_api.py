@@ -9,8 +9,8 @@ import structlearn
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
 
-Every public name, from its docstring. B is the batch size, T a length, K the number of labels, and n
-the number of examples. A class also has the methods of its base.
+Every public name, from its docstring. B is the batch size, T a length, K the number of labels, and
+n the number of examples. A class also has the methods of its base.
 """
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Final
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +13,17 @@ PAD: Final = -100
 """Stands where an output has no value. It is torch's `ignore_index`."""
 
 
+def as_tensor(values: Any) -> Tensor:
+    """`torch.as_tensor`, which also takes an array that is reversed or read-only."""
+    if isinstance(values, np.ndarray):
+        values = np.require(values, requirements="CW")
+    return values if isinstance(values, Tensor) else torch.as_tensor(values)
+
+
 def as_output(y: Any, name: str) -> Tensor:
     """One output, given as a tensor, an array, a list or a number, as an int64 tensor."""
     try:
-        output = torch.as_tensor(y)
+        output = as_tensor(y)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputTypeError(f"{name} must hold integers, got {y!r:.60}") from error
     if output.dtype is torch.int64:

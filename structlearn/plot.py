@@ -150,6 +150,9 @@ def boxes(
     cells = None if score_map is None else _numbers("score_map", score_map, "(H, W)", 2)
 
     ax = _axes(ax, 5, float(np.clip(5 * picture.height / picture.width, 2, 7)))
+    from matplotlib.patheffects import withStroke
+
+    outline = [withStroke(linewidth=3.5, foreground="0.15")]  # shows on any background
     extent = (0, picture.width, picture.height, 0)
     # Under a score map the picture is grey, so that every colour is a score.
     shown = picture if cells is None else picture.convert("L").convert("RGB")
@@ -162,7 +165,9 @@ def boxes(
         style = {"fill": False, "color": _BOX_COLOURS[index % len(_BOX_COLOURS)], "linewidth": 2}
         style["linestyle"] = "--" if index else "-"  # so that equal boxes both show
         for x1, y1, x2, y2 in values:
-            ax.add_patch(_pyplot().Rectangle((x1, y1), x2 - x1, y2 - y1, **style))
+            inside = min(x1, y1, picture.width - x2, picture.height - y2) > -1
+            edge = {"path_effects": outline, "clip_on": not inside, "zorder": 3}
+            ax.add_patch(_pyplot().Rectangle((x1, y1), x2 - x1, y2 - y1, **style, **edge))
         entries.append((_pyplot().Rectangle((0, 0), 1, 1, **style), name))
     if isinstance(boxes, Mapping) and entries:
         below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "ncols": min(len(entries), 2)}
@@ -272,7 +277,9 @@ def _table(
 ) -> None:
     scale = _pyplot().get_cmap(colours).with_extremes(bad="0.6")
     image = ax.imshow(table, scale, vmin=limits[0], vmax=limits[1], aspect="auto")
-    ax.figure.colorbar(image, ax=ax, label=meaning)
+    bar, finite = ax.figure.colorbar(image, ax=ax, label=meaning), table[np.isfinite(table)]
+    if finite.any():  # a sign that no cell has is left off the bar
+        bar.ax.set_ylim(limits[0] * (finite < 0).any(), limits[1] * (finite > 0).any())
     slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
     short = max(map(len, columns)) <= 3
     ax.set_xticks(range(len(columns)), columns, **_PLAIN, **({} if short else slant))

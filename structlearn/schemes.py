@@ -8,6 +8,7 @@ from structlearn.errors import InputError
 
 # What each scheme calls the first, inner, last and only token of an entity.
 _PREFIXES = {"BIO": "BI", "IOB1": "BI", "BIOES": "BIES", "BILOU": "BILU"}
+_ANY_PREFIX = "BIESLU"
 _ALIASES = {"IOB2": "BIO", "IOBES": "BIOES", "BILUO": "BILOU"}
 _OPENING, _CLOSING = frozenset("BSU"), frozenset("ELSU")
 OUTSIDE = "O"
@@ -39,9 +40,14 @@ def _fits(label: object, prefixes: str) -> bool:
     return isinstance(label, str) and (label == OUTSIDE or split_label(label)[0] in set(prefixes))
 
 
+def is_entity_label(label: object) -> bool:
+    """Whether `label` can occur in some scheme."""
+    return _fits(label, _ANY_PREFIX)
+
+
 def check_labels(labels: Iterable[str], scheme: str | None = None) -> None:
     """Raise unless every label can occur in `scheme`, or with None in some scheme."""
-    prefixes = _PREFIXES[scheme] if scheme else "BIESLU"
+    prefixes = _PREFIXES[scheme] if scheme else _ANY_PREFIX
     for label in labels:
         if not _fits(label, prefixes):
             forms = ", ".join(f"{prefix}-X" for prefix in prefixes)

@@ -97,7 +97,8 @@ def _train(arguments: argparse.Namespace) -> None:
     tagger = Tagger(**settings)
     tagger._columns = {
         "format": file.layout.format,
-        "label": arguments.label,
+        "width": file.layout.width,
+        "label": file.layout.name_of(column),
         "word": arguments.word,
     }
     common.train_and_save(arguments, tagger, words, labels, dev=dev)

@@ -26,7 +26,7 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     Links are followed and permissions are kept. A pipe or a device is written directly.
     """
     if _is_stream(path):
-        with open(path, "wb") as stream:
+        with open(path, "ab") as stream:
             yield stream
         return
     target = Path(os.path.realpath(path))
@@ -41,6 +41,8 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
 
 
 def _is_stream(path: PathLike) -> bool:
+    if os.fspath(path).startswith(("/dev/std", "/dev/fd/")):  # the shell may have made it a file
+        return True
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 

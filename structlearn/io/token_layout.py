@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 
 from structlearn.errors import InputError
@@ -15,8 +15,10 @@ CONLLU_ID = re.compile(r"[0-9]{1,9}([-.][0-9]{1,9})?")
 DOCUMENT_START = "-DOCSTART-"
 SEPARATOR_NOTE = re.compile("sep=[;,|\t]")  # a first line for spreadsheets
 
-_WORD_HEADERS = {"word", "words", "token", "tokens", "form"}
-_LABEL_HEADERS = {"label", "labels", "tag", "tags", "pos", "upos", "xpos", "ner", "entity", "chunk"}
+_WORD_HEADER = re.compile("(word|token|form|text)s?")
+_LABEL_HEADER = re.compile(r"(\w+[_ ])?(label|tag)s?|[ux]?pos|ner|entity|chunk")
+_SENTENCE_HEADER = re.compile("sent(ence)?[_ ]?(id|#|no|number)?")
+_ROWS_ABOVE_A_HEADER = 5
 _SETTING = re.compile(r"# ?[\w.]+( id)? = ")
 _SPACES = re.compile("[ \t]+")
 
@@ -30,9 +32,12 @@ class Layout:
     width: int = 1
     word_column: int = 0
     names: tuple[str, ...] = ()  # of the columns, in lower case, where they have any
+    header_line: int = 0  # counting from 1. The lines above it are titles
 
     def split(self, line: str) -> list[str]:
         """The fields of a line, without spaces around them or empty ones beyond the width."""
+        if self._is_separator_twice(line):
+            return [self.separator] * 2
         if self.separator == " ":
             return _SPACES.split(line.strip(" \t"))
         fields = line.split("\t") if self.separator == "\t" else _split_quoted(line, self.separator)
@@ -42,8 +47,14 @@ class Layout:
             fields.pop()
         return fields
 
+    def _is_separator_twice(self, line: str) -> bool:
+        """Whether a line is ",,,": the word "," with the label ",", typed without quotes."""
+        return line == 3 * self.separator and self.width == 2 and self.separator in ";,|"
+
     def is_blank(self, line: str) -> bool:
         """Whether a line holds only separators and white space."""
+        if self._is_separator_twice(line):
+            return False
         rest = line.replace(self.separator, "").strip()
         return not rest or (self.separator in ";,|" and rest == '""' * self.width)
 
@@ -54,9 +65,9 @@ class Layout:
         if self.word_column > 0 or _SETTING.match(line):
             return True
         if self.width == 1:
-            return " " in line.strip()
+            return _looks_like_a_comment(line)
         fields = self.split(line)
-        return len(fields) != self.width or not fields[-1] or fields[0].startswith("# ")
+        return len(fields) != self.width or (not fields[-1] and " " in line.strip())
 
     def is_header(self, fields: Sequence[str]) -> bool:
         """Whether these fields are the names of the columns."""
@@ -67,8 +78,18 @@ class Layout:
         """Where the labels are unless the user says: UPOS, the last so titled, or the last."""
         if self.format == "conllu":
             return CONLLU_COLUMNS.index("upos")
-        named = [index for index, name in enumerate(self.names) if name in _LABEL_HEADERS]
+        named = [index for index, name in enumerate(self.names) if _LABEL_HEADER.fullmatch(name)]
         return named[-1] if named else self.width - 1
+
+    @property
+    def sentence_column(self) -> int | None:
+        """The column, if any, in which a new value starts a new sentence."""
+        named = (i for i, name in enumerate(self.names) if _SENTENCE_HEADER.fullmatch(name))
+        return next(named, None)
+
+    def name_of(self, column: int) -> str:
+        """What `column` finds this column by."""
+        return self.names[column] if self.names else str(column + 1)
 
     def title(self, column: int) -> str:
         """What messages call a column."""
@@ -103,13 +124,12 @@ def detect_layout(
     """
     if format not in FORMATS:
         raise InputError(f"format must be one of {', '.join(FORMATS)}, got {format!r}")
-    lines = [
-        line
-        for line in lines
-        if not (line.startswith(DOCUMENT_START) or SEPARATOR_NOTE.fullmatch(line))
-    ]
+    header = _find_header(lines) if format in ("auto", "columns") else None
+    if header is not None:
+        return header
+    lines = [s for s in lines if not (s.startswith(DOCUMENT_START) or SEPARATOR_NOTE.fullmatch(s))]
     filled = [line for line in lines if line.strip()]
-    data = [line for line in filled if not line.lstrip(' "').startswith("#")] or filled
+    data = [line for line in filled if not _looks_like_a_comment(line)] or filled
     layout = Layout("columns", _detect_separator(data))
     rows = [layout.split(line) for line in data if not layout.is_blank(line)]
     width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 1
@@ -123,12 +143,35 @@ def detect_layout(
     if format == "text" or (may_be_text and _is_text(lines, rows, width, labels or ())):
         return Layout("text")
 
-    first = next(([field.lower() for field in row] for row in rows if len(row) == width), [])
-    if _WORD_HEADERS.intersection(first) and _LABEL_HEADERS.intersection(first):
-        word_column = next(i for i, name in enumerate(first) if name in _WORD_HEADERS)
-        return Layout("columns", layout.separator, width, word_column, tuple(first))
+    if width == 1:  # then a word may hold spaces
+        return Layout("columns", "\t")
     has_index = numbered and width > (2 if labels is None else 1) and _counts_up(rows)
     return Layout("columns", layout.separator, width, int(has_index))
+
+
+def _looks_like_a_comment(line: str) -> bool:
+    return line.lstrip(' "').startswith("# ") or bool(_SETTING.match(line))
+
+
+def _find_header(lines: Sequence[str]) -> Layout | None:
+    """The layout that a row of column names near the top gives, if there is one."""
+    filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    for place, (number, line) in enumerate(filled[: _ROWS_ABOVE_A_HEADER + 1]):
+        layout = Layout("columns", next((s for s in "\t;,|" if s in line.strip()), " "))
+        names = tuple(field.lower() for field in layout.split(line))
+        words = [index for index, name in enumerate(names) if _WORD_HEADER.fullmatch(name)]
+        if not (words and any(map(_LABEL_HEADER.fullmatch, names))) or _looks_like_a_comment(line):
+            continue
+        layout = replace(
+            layout, width=len(names), word_column=words[0], names=names, header_line=number
+        )
+        below = [layout.split(s) for _, s in filled[place + 1 :] if not layout.is_blank(s)]
+        is_table = (
+            layout.separator != " " or sum(len(row) == len(names) for row in below) > len(below) / 2
+        )
+        if is_table and names != CONLLU_COLUMNS:  # a sentence may hold "word" and "label" too
+            return layout
+    return None
 
 
 def _detect_separator(lines: Sequence[str]) -> str:

@@ -79,13 +79,13 @@ class TokenFile:
                 yield Sentence(number, [line], [[word] for word in layout.split(line) if word])
             return
         is_word = self._is_conllu_word if layout.format == "conllu" else self._is_column_word
-        sentence = Sentence(1)
+        sentence, grouped_by = Sentence(1), layout.sentence_column
         for number, line in enumerate(self._lines, 1):
             sentence.lines.append(line)
             if len(sentence.lines) > MAX_SENTENCE_LINES:
                 problem = f"no blank line ends the sentence within {MAX_SENTENCE_LINES:,} lines"
                 raise FileFormatError(self.name, problem, sentence.first_line)
-            if number == 1 and SEPARATOR_NOTE.fullmatch(line):
+            if number < layout.header_line or (number == 1 and SEPARATOR_NOTE.fullmatch(line)):
                 continue
             if layout.is_blank(line) or line.startswith(DOCUMENT_START):
                 yield sentence
@@ -95,6 +95,14 @@ class TokenFile:
                 if len(fields) != layout.width:
                     raise self._wrong_width(fields, number)
                 if is_word(fields, sentence, number):
+                    if (
+                        grouped_by is not None
+                        and sentence.rows
+                        and fields[grouped_by] not in ("", sentence.rows[0][grouped_by])
+                    ):
+                        sentence.lines.pop()
+                        yield sentence
+                        sentence = Sentence(number, [line])
                     sentence.rows.append(fields)
                     sentence.places.append(number - sentence.first_line)
         if sentence.lines:

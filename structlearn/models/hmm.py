@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from structlearn.errors import InputError
-from structlearn.models.inference import Inputs
+from structlearn.models.inference import Inputs, by_position
 from structlearn.models.linear_chain import LinearChain
 from structlearn.padding import pad
 
@@ -37,9 +37,12 @@ def fit_hmm(
     # φ counts the symbols and moves, and it is the gradient of the score at any weights.
     parameters = [model.weight, model.transitions, model.start, model.end]
     counts = [torch.zeros_like(parameter, dtype=torch.float64) for parameter in parameters]
-    inputs = Inputs(model, xs)
+    inputs, ys = Inputs(model, xs), by_position(ys, "ys")
     for indices in inputs.group(None):
         batch = inputs.take(indices)
+        for index, length in zip(indices, batch.lengths, strict=True):
+            if len(ys[index]) != length:
+                raise InputError(f"example {index} has {length} rows but {len(ys[index])} labels")
         symbols = batch.rows if isinstance(batch.rows, Tensor) else batch.rows.values
         if symbols is not None and not (symbols.isfinite() & (symbols >= 0)).all():
             raise InputError("an HMM's features are counts, but xs holds a negative or NaN one")

@@ -1,6 +1,6 @@
 """Runs any model over a list of inputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.compiled import Array
 from structlearn.models.linear_chain import LinearChain
-from structlearn.models.packed import Packed, from_scipy
+from structlearn.models.packed import Packed
 from structlearn.padding import PAD, pad
 from structlearn.structures.base import Structure
 from structlearn.structures.checks import check_count
@@ -31,12 +31,9 @@ class Inputs:
     def __init__(self, model: nn.Module, xs: Sequence[Any]) -> None:
         if not isinstance(model, nn.Module):
             raise InputTypeError(f"model must be a torch module, got {type(model).__name__}")
-        if not hasattr(xs, "__getitem__"):
-            raise InputTypeError(f"xs must be a list of inputs, got {type(xs).__name__}")
+        xs = by_position(xs, "xs")
         self._model = model
         self.device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
-        if hasattr(xs, "tocoo"):  # a SciPy matrix, an example a row
-            xs = list(from_scipy(xs))
         if type(model) is LinearChain:  # a subclass may read its inputs in another way
             xs = model._pack(xs)
         elif isinstance(xs, list | tuple | Tensor):
@@ -68,6 +65,24 @@ class Inputs:
             return xs
         moved: list[Any] = pytree.tree_map_only(Tensor, lambda x: x.to(self.device), xs)
         return moved
+
+
+def by_position(items: Any, name: str) -> Sequence[Any]:
+    """`items` such that `[i]` is the i-th. pandas goes by label, and SciPy scans every entry."""
+    if hasattr(items, "iloc"):
+        return list(items.to_numpy())
+    if hasattr(items, "tocsr"):
+        matrix = items.tocsr()
+        sizes = np.diff(matrix.indptr).tolist()
+        rows = (torch.tensor(part).split(sizes) for part in (matrix.indices, matrix.data))
+        return [
+            torch.sparse_coo_tensor(columns[None], values, matrix.shape[1:], check_invariants=True)
+            for columns, values in zip(*rows, strict=True)
+        ]
+    if isinstance(items, Mapping | str) or not hasattr(items, "__getitem__"):
+        raise InputTypeError(f"{name} must be a list of examples, got {type(items).__name__}")
+    sequence: Sequence[Any] = items
+    return sequence
 
 
 def _cut_by_area(order: Array, lengths: Array, area: int) -> list[Array]:

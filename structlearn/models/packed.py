@@ -11,6 +11,7 @@ from torch import Tensor
 from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.compiled import Array
 from structlearn.kernels.sparse_product import SparseRows, sparse_product
+from structlearn.padding import as_tensor
 
 
 def ranges(starts: Array, lengths: Array) -> Array:
@@ -89,7 +90,7 @@ class Packed(Sequence[Tensor]):
         return padded.view(*mask.shape, *values.shape[1:]), torch.from_numpy(mask).to(values.device)
 
 
-def from_scipy(matrix: Any) -> Tensor:
+def _from_scipy(matrix: Any) -> Tensor:
     """A SciPy sparse matrix as a sparse tensor."""
     entries = matrix.tocoo()
     index = torch.from_numpy(np.stack(entries.coords))
@@ -99,9 +100,9 @@ def from_scipy(matrix: Any) -> Tensor:
 def as_features(x: Any, name: str, dims: int, num_features: int) -> Tensor:
     """A tensor, an array or a SciPy sparse matrix as a tensor with `dims` axes, F the last."""
     if hasattr(x, "tocoo"):
-        x = from_scipy(x)
+        x = _from_scipy(x)
     try:
-        tensor = torch.as_tensor(x) if not isinstance(x, Tensor) else x
+        tensor = as_tensor(x)
     except (TypeError, ValueError, RuntimeError):
         raise InputTypeError(f"{name} must be a tensor of features, got {x!r:.60}") from None
     if tensor.dim() != dims or tensor.shape[-1] != num_features:

@@ -4,9 +4,8 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from math import inf
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -25,9 +24,10 @@ from structlearn.structures.checks import check_count
 class Run(ABC):
     """One algorithm at work on one problem."""
 
-    keeps_best: ClassVar[bool] = True  # otherwise the fit keeps the latest weights
+    keeps_best = True  # otherwise the fit keeps the latest weights
     converged = False  # by the algorithm's own rule, where it has no dual
-    finished = False  # it has nothing more to do
+    finished = False  # it has done what it set out to do
+    stuck = False  # rounding lets it go no further
     updates: int | None = None
 
     @abstractmethod
@@ -42,13 +42,18 @@ class Run(ABC):
     def state(self) -> State:
         """What `Solver._start` needs to go on from the latest check."""
 
+    def doubt(self, primal: float) -> str | None:
+        """Any reason to distrust the final objective. The model holds the kept weights."""
+        return None
+
 
 def check_positive(name: str, value: Any, or_zero: bool = False) -> None:
-    """Raise unless `value` is a finite number above zero."""
+    """Raise unless `value` is a number above zero, and well within the range of float32."""
     if not isinstance(value, Real):
         raise InputTypeError(f"{name} must be a number, got {value!r}")
-    if not (0 < float(value) < inf or (or_zero and value == 0)):
-        raise InputError(f"{name} must be finite and {'≥' if or_zero else 'above'} 0, got {value}")
+    least = 0 if or_zero else 1e-20
+    if not least <= value <= 1e20:  # type: ignore[operator]
+        raise InputError(f"{name} must be between {least} and 1e20, got {value!s:.30}")
 
 
 def saved_vector(state: State, name: str, size: int) -> Array:
@@ -155,7 +160,7 @@ class Solver(ABC):
                     self.callback is not None and bool(self.callback(check))
                 )
                 done = called_off or run.finished or self._stops_at(check)
-                limited = not done and monitor.at_limit()
+                limited = not done and (run.stuck or monitor.at_limit())
                 if file is not None:
                     file.save(monitor, run.state, force=done or limited)
                 if done or limited:
@@ -168,15 +173,24 @@ class Solver(ABC):
         result = self._result(run, monitor, run.state())
         if monitor.interrupted:
             raise TrainingInterrupted(result) if len(monitor.history) > 1 else KeyboardInterrupt
-        if limited and not result.converged and (tolerance := self._tolerance()) is not None:
-            reached = "" if result.gap is None else f"at a duality gap of {result.gap:.3g}, "
-            warnings.warn(
-                f"{type(self).__name__} stopped after {check.passes} passes {reached}short of "
-                f"tol={tolerance:g}. The best weights are kept; raise max_passes or max_seconds",
-                ConvergenceWarning,
-                stacklevel=3,
-            )
+        monitor.write_kept()
+        problem = self._shortfall(result, run.stuck) if limited else run.doubt(result.primal)
+        if problem is not None:
+            warnings.warn(f"{type(self).__name__} {problem}", ConvergenceWarning, stacklevel=3)
         return result
+
+    def _shortfall(self, result: Result, stuck: bool) -> str | None:
+        """What to say of a fit that a limit has ended. Without a tolerance, passes are the plan."""
+        passes, tolerance = result.history[-1].passes, self._tolerance()
+        if result.converged or (tolerance is None and passes >= self.max_passes):
+            return None
+        reached = "" if result.gap is None else f" at a duality gap of {result.gap:.3g}"
+        goal = f"max_passes={self.max_passes}" if tolerance is None else f"tol={tolerance:g}"
+        remedy = "scale the features or use float64" if stuck else "raise max_passes or max_seconds"
+        return (
+            f"stopped after {passes} passes{reached}, short of {goal}. The best weights are "
+            f"kept; to go further, {remedy}"
+        )
 
     def _result(self, run: Run, monitor: Monitor, state: State) -> Result:
         last = monitor.history[-1]

@@ -79,11 +79,13 @@ def _is_plain(model: LinearChain) -> bool:
     expected = [
         p for p in (model.weight, model.transitions, model.start, model.end) if p is not None
     ]
+    labels = model.num_labels
+    shapes = [(model.num_features, labels), (labels, labels), (labels,), (labels,)]
     return (
         model.backend in ("auto", "numba")
         and not (model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model))
         and list(map(id, model.parameters())) == list(map(id, expected))
-        and len(expected) != 3
+        and [p.shape for p in expected] in (shapes, shapes[:2])
         and all(p.requires_grad and p.is_cpu for p in expected)
         and {p.dtype for p in expected} in ({torch.float32}, {torch.float64})
     )

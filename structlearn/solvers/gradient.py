@@ -33,8 +33,8 @@ class Gradient(Solver):
             loss. By default Adagrad, which takes sparse gradients too.
         lr: the learning rate of the default optimizer. It falls linearly to 0 over `max_passes`.
         scheduler: a function from the optimizer to a torch scheduler, which steps once a pass.
-        tol: L-BFGS has converged once ten iterations lower the objective by at most this share of
-            it, or ½‖gradient‖² is as small. Minibatch runs make all their passes.
+        tol: L-BFGS has converged once ½‖gradient‖² ≤ tol · objective. For a linear model that
+            proves the objective within `tol` of the optimum. Minibatch runs make all their passes.
         batch_size: examples per step and rank, 32 by default. For L-BFGS it only bounds memory.
         process_group: as in `OneSlack`.
         max_passes, max_seconds, seed, callback, progress: see `Solver`.

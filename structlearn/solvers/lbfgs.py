@@ -5,7 +5,6 @@ several vectors per iteration, which with millions of weights takes longer than 
 """
 
 from collections import deque
-from math import inf
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from structlearn.solvers.monitor import Monitor
 from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import State
 
-_MEMORY, _MAX_BACKTRACKS, _PATIENCE = 6, 25, 10
+_MEMORY, _MAX_BACKTRACKS = 6, 25
 
 
 class LbfgsRun(Run):
@@ -32,7 +31,6 @@ class LbfgsRun(Run):
         # The inverse Hessian starts out diagonal. A weight with a large first gradient belongs to a
         # frequent feature, and so has a large curvature; on text this saves two passes in three.
         self._scales = self._gradient.abs().add_(1).rsqrt_()
-        self._recent = deque([self._value], maxlen=_PATIENCE + 1)
 
     def _evaluate(self, w: Tensor, gradient: Tensor) -> float:
         problem = self._problem
@@ -49,10 +47,8 @@ class LbfgsRun(Run):
         return self._spare.pop() if self._spare else torch.empty_like(self._w)
 
     def check(self) -> tuple[float, None]:
-        fall = self._recent[0] - self._value if len(self._recent) > _PATIENCE else inf
-        bound = self._dot(self._gradient, self._gradient) / 2
-        self.converged = min(fall, bound) <= self._tol * self._value
-        self.finished |= self.converged
+        self.converged = self._dot(self._gradient, self._gradient) / 2 <= self._tol * self._value
+        self.finished = self.converged
         return self._value, None
 
     def _direction(self) -> Tensor:
@@ -87,13 +83,12 @@ class LbfgsRun(Run):
             excess = max(value - self._value - size * slope, 1e-300)
             size *= min(max(-size * slope / (2 * excess), 0.1), 0.5)
         else:
-            self.finished = True  # rounding hides any further descent
+            self.stuck = True
         self._problem.weights.write(self._w)
 
     def _accept(self, step: Tensor, w: Tensor, gradient: Tensor, value: float) -> None:
         change = torch.sub(gradient, self._gradient, out=self._gradient)
         self._spare.append(self._w)
-        self._recent.append(value)
         self._w, self._gradient, self._value = w, gradient, value
         if (product := self._dot(step, change)) > 0:  # always, if the objective is convex
             self._pairs.append((step, change, product))

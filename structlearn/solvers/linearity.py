@@ -8,6 +8,7 @@ from structlearn.kernels.compiled import as_array
 from structlearn.solvers.problem import Problem
 
 _EXAMPLES_TESTED = 4
+_SCALES = (0.7, -2.0, 1e3, -1e3)  # small features bend only under large weights
 
 
 def require_linear(problem: Problem) -> None:
@@ -25,15 +26,20 @@ def require_linear(problem: Problem) -> None:
         np.linspace(0, len(problem) - 1, min(len(problem), _EXAMPLES_TESTED)).astype(int)
     )
     with problem.ranks.together(), torch.no_grad():
-        for w in (weights.probe(0.7), weights.probe(-2.0)):
+        for scale in _SCALES:
+            w = weights.probe(scale)
             for index in tested.tolist():
                 weights.write(w)
-                rivals, violations, _ = problem.search(problem.batch(np.array([index])))
-                weights.write(None)
+                searched = scale != _SCALES[0]
                 try:
+                    rivals, violations, _ = problem.search(problem.batch(np.array([index])))
+                    searched = True
+                    weights.write(None)
                     indices, values, offset = problem.constraint(index, rivals[0])
-                except InputError as error:  # the same data gave finite scores a moment ago
-                    raise not_linear(index) from error
+                except InputError as error:
+                    if searched and "NaN" in str(error):  # the data gave finite scores before
+                        raise not_linear(index) from error
+                    raise
                 terms = values * as_array(w[torch.from_numpy(indices)])
                 require_agreement(index, violations.item(), offset, terms)
         weights.write(None)
@@ -50,5 +56,6 @@ def not_linear(index: int) -> InputError:
     """The error for a model that a dual solver cannot fit."""
     return InputError(
         f"the model is not linear in its weights (seen on example {index}), so a dual solver "
-        "cannot fit it. Use solvers.Gradient, or freeze the layers before the last"
+        "cannot fit it. Use solvers.Gradient, or freeze the layers before the last. An "
+        "embedding's padding_idx has this effect too, since its row gets no gradient"
     )

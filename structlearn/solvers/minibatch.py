@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from structlearn.kernels.compiled import Array, as_array
@@ -34,6 +34,7 @@ class MinibatchRun(Run):
     ) -> None:
         self._problem, self._C, self._loss = problem, C, loss
         self._optimizer, self._scheduler, self._fading_rate = optimizer, scheduler, fading_rate
+        self.keeps_best = loss != "perceptron"  # for that loss, w = 0 is the best of all
         self._batch_size = problem.batch_size or _DEFAULT_BATCH_SIZE
         self._steps = problem.ranks.largest(-(-len(problem) // self._batch_size))
         self._primals: list[float] = []  # after each pass, as the scheduler has seen them
@@ -116,7 +117,8 @@ class MinibatchRun(Run):
         gradient, decay = parameter.grad, 1 / (self._C * self._problem.total_weight)
         if gradient is None:
             gradient = torch.zeros_like(parameter)
-            gradient = gradient.to_sparse(1) if parameter in self._decayed else gradient
+            sparse = parameter in self._decayed or isinstance(self._optimizer, SparseAdam)
+            gradient = gradient.to_sparse(1) if sparse else gradient
         if not gradient.is_sparse:
             return gradient.add_(parameter, alpha=decay)
         gradient = gradient.coalesce()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from structlearn.errors import InputError
 from structlearn.kernels.compiled import Array, as_array, kernel
 from structlearn.models.packed import bounds_of
 from structlearn.solvers import numba_blocks as blocks
@@ -78,6 +79,8 @@ class ModelSets(WorkingSets):
         self._bounds = with_room(self._bounds, self.count + len(rivals) + 1)
         for entry, (example, output, violation) in enumerate(rivals, self.count):
             indices, values, offset = self.problem.constraint(example, output)
+            if not np.isfinite(offset):
+                raise InputError(f"warm_start holds an output that example {example} forbids")
             if not np.isnan(violation):
                 require_agreement(example, violation, offset, values * self.w[indices])
             begin = self._bounds[entry]

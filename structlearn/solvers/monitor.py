@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from math import inf
 
 import numpy as np
+import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -59,7 +60,8 @@ class Monitor:
         finally:
             self._weights.write(self.kept if len(self.history) > failed else original)
             for buffer, kept in zip(self._buffers, self._kept_buffers, strict=True):
-                buffer.copy_(kept)
+                if not torch.equal(buffer, kept):  # a constant one may not be writable
+                    buffer.copy_(kept)
             if self._bar is not None:
                 self._bar.close()
 
@@ -103,6 +105,10 @@ class Monitor:
         """Whether no further pass may begin."""
         return self.passes >= self.max_passes or self.out_of_time()
 
+    def write_kept(self) -> None:
+        """Put the kept weights in the model."""
+        self._weights.write(self.kept)
+
     def restore(self, history: list[Check], kept: Tensor) -> None:
         """Go on from a checkpoint."""
         self.history, self.kept, self.passes = history, kept, history[-1].passes
@@ -120,9 +126,9 @@ class Monitor:
             dual = max(dual, last.dual if last and last.dual is not None else -inf)
             if dual > primal * (1 + 1e-4) + 1e-12:
                 raise InputError(
-                    f"the lower bound {dual:.6g} is above the objective {primal:.6g}, so either "
-                    "loss_augmented_argmax is not exact, or the model is not linear in its "
-                    "weights and needs solvers.Gradient"
+                    f"the lower bound {dual:.6g} is above the objective {primal:.6g}, so "
+                    "loss_augmented_argmax is not exact; or the model is not linear in its weights "
+                    "and needs solvers.Gradient; or its scores need float64"
                 )
             dual = min(float(dual), float(primal))  # they may cross by rounding at the optimum
         check = Check(self.passes, time.perf_counter() - self._began, float(primal), dual)

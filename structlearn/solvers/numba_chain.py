@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from structlearn.errors import InputError
 from structlearn.kernels import simd
 from structlearn.kernels.chain.numba_paths import label_cost
 from structlearn.kernels.chain.numba_viterbi import add_costs, best_path
@@ -98,7 +99,7 @@ def _decode(
                 w[row + j] if corpus.boundary else 0
             )
     if not best_path(lattice, search.table, search.arriving, path):
-        raise OverflowError("the scores overflowed: scale the features down, or use float64")
+        raise InputError("the scores overflowed: scale the features down, or use float64")
 
 
 @helper

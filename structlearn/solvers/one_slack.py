@@ -20,6 +20,7 @@ from structlearn.solvers.result import State
 from structlearn.solvers.weights import dot
 
 _SHORTEST_REACH = 0.1
+_TOLERATED_NOISE = 0.05  # of the objective. The estimate is often far too high
 
 
 @dataclass(kw_only=True)
@@ -117,6 +118,25 @@ class _OneSlackRun(Run):
 
     def _solve(self) -> None:
         self._solution, self._dual = self._bundle.solve(0.05 * (self._best_primal - self._dual))
+
+    def doubt(self, primal: float) -> str | None:
+        # The planes are sums in the model's own dtype, where the other dual solvers use float64.
+        problem, variance = self._problem, 0.0
+        for batch in problem.batches:
+            scores = problem.ask(batch, lambda s, y: s.score(y))
+            variance += (scores * batch.sample_weight).square().sum().item()
+        noise = (
+            self._C
+            * torch.finfo(problem.weights.dtype).eps
+            / 2
+            * problem.ranks.total(variance)[0] ** 0.5
+        )
+        if noise <= _TOLERATED_NOISE * primal:
+            return None
+        return (
+            f"cannot vouch for its objective, {primal:.3g}, since rounding the scores can change "
+            f"it by {noise:.1g}. Use model.double(), or a smaller C"
+        )
 
     def state(self) -> State:
         return self._bundle.state() | {"fingerprint": self._fingerprint}

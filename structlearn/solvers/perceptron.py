@@ -14,6 +14,8 @@ from structlearn.solvers.numba_chain import perceptron_pass
 from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import State
 
+_MAX_DOUBLINGS = 16
+
 
 @dataclass(kw_only=True)
 class Perceptron(Solver):
@@ -23,8 +25,8 @@ class Perceptron(Solver):
     and no dual; `primal` is the summed perceptron loss, and `updates` counts the mistakes.
 
     Args:
-        average: leave in the model the mean of w over all visits, which generalises better. The
-            last w is the one that a clean pass proves to separate the data.
+        average: leave in the model the mean of w over all visits, which generalises better. After
+            a clean pass, the mean goes on over more such passes until it has no loss either.
         max_passes, max_seconds, seed, callback, progress, batch_size: see `Solver`.
     """
 
@@ -58,15 +60,24 @@ class _PerceptronRun(Run):
             self.converged = self.finished = bool(clean)
 
     def check(self) -> tuple[float, None]:
+        loss = self._loss()
+        for _ in range(_MAX_DOUBLINGS if self.converged and len(self._lag) else 0):
+            if loss > 0:  # further passes would be clean too, so they need only be counted
+                self._visits *= 2
+                loss = self._loss()
+        return loss, None
+
+    def _loss(self) -> float:
+        """Put the weights, or their mean, in the model, and return their summed loss."""
         problem, w = self._problem, self._w
         if len(self._lag) and self._visits:
             w = self._lag / -self._visits
             w += self._w
         problem.weights.write(torch.from_numpy(w))
         if self._corpus is None or not np.isfinite(w).all():
-            return problem.total_loss("perceptron"), None
+            return problem.total_loss("perceptron")
         leads = search_all(self._corpus, w, with_cost=False)[1]
-        return float((leads.clip(min=0) * problem.sample_weight).sum()), None
+        return float((leads.clip(min=0) * problem.sample_weight).sum())
 
     def advance(self, monitor: Monitor) -> None:
         problem, before = self._problem, self.updates
@@ -92,7 +103,9 @@ class _PerceptronRun(Run):
         guess = problem.own_output(index, problem.search(batch, with_cost=False)[0][0])
         if torch.equal(guess, batch.y[0]):
             return False
-        indices, values, _ = problem.constraint(index, guess, with_cost=False)
+        indices, values, violation = problem.constraint(index, guess)
+        if len(indices) == 0 and violation <= 0:  # it differs only where nothing is read
+            return False
         change = problem.sample_weight[index] * values
         self._w[indices] += change
         if len(self._lag):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from structlearn.errors import InputError, StructlearnError
 from structlearn.kernels.compiled import Array, as_array
 from structlearn.losses import crf_loss, hinge_loss, perceptron_loss
-from structlearn.models.inference import Inputs, run_model
+from structlearn.models.inference import Inputs, by_position, run_model
 from structlearn.models.packed import Packed
 from structlearn.padding import as_output, pad, trim
 from structlearn.solvers.ranks import Ranks
@@ -54,10 +54,13 @@ class Problem:
         self.ranks = Ranks(process_group, self.device)
         with self.ranks.together():
             self.weights, self.inputs = Weights(model), Inputs(model, xs)
-            self.ys = [as_output(y, f"ys[{index}]") for index, y in enumerate(ys)]
+            self.ys = [
+                as_output(y, f"ys[{index}]") for index, y in enumerate(by_position(ys, "ys"))
+            ]
             if len(self.inputs) != len(self.ys):
                 raise InputError(f"xs has {len(self.inputs)} examples, but ys has {len(self.ys)}")
             self.sample_weight = _checked_weights(sample_weight, len(self.ys))
+        self._length_checked = np.zeros(len(self), bool)
         self.count, self.total_weight = self.ranks.total(len(self), self.sample_weight.sum())
         if self.count == 0:
             raise InputError("xs is empty: there is nothing to fit")
@@ -95,7 +98,10 @@ class Problem:
         """`question(structure, y_true)` at the model's weights."""
         try:
             xs = self.inputs.take(batch.indices) if batch.xs is None else batch.xs
-            return question(run_model(self.model, xs), batch.y)
+            structure = run_model(self.model, xs)
+            answer = question(structure, batch.y)
+            self._check_lengths(batch, structure)
+            return answer
         except StructlearnError as error:
             if len(batch.indices) == 1:
                 error.args = (f"example {batch.indices[0]}: {error}", *error.args[1:])
@@ -104,6 +110,14 @@ class Problem:
         for index in batch.indices:  # the example at fault fails alone too
             self.ask(self.batch(index[None]), lambda s, y: (s.score(y), hinge_loss(s, y)))
         raise failure
+
+    def _check_lengths(self, batch: Batch, structure: Structure) -> None:
+        """Refuse a y that is too long for its x, which a batch's padding would hide."""
+        if batch.y.dim() > 1 and len(batch.y) > 1 and not self._length_checked[batch.indices].all():
+            self._length_checked[batch.indices] = True
+            read = np.array([y.shape[0] if y.dim() else 1 for y in structure.unbatch(batch.y)])
+            for index in batch.indices[read != self.lengths[batch.indices]]:
+                self.ask(self.batch(index[None]), lambda s, y: s.score(y))
 
     def losses(self, batch: Batch, loss: str) -> Tensor:
         """The loss of each example, (B,), differentiable and known to be finite."""
@@ -145,14 +159,12 @@ class Problem:
         """A row of a batch's outputs, cut to the shape that example `index` has alone."""
         return trim(padded, int(self.lengths[index]))
 
-    def constraint(
-        self, index: int, output: Tensor, with_cost: bool = True
-    ) -> tuple[Array, Array, float]:
+    def constraint(self, index: int, output: Tensor) -> tuple[Array, Array, float]:
         """One example's ψ = φ(x, y*) − φ(x, y), sparse, and its violation at present."""
         rival = output[None].to(self.device)
 
-        def question(s: Structure, y: Tensor) -> tuple[Tensor, Tensor | float]:
-            return s.score(y) - s.score(rival), s.cost(y, rival).detach() if with_cost else 0.0
+        def question(s: Structure, y: Tensor) -> tuple[Tensor, Tensor]:
+            return s.score(y) - s.score(rival), s.cost(y, rival).detach()
 
         with torch.enable_grad():
             margin, cost = self.ask(self.batch(np.array([index])), question)

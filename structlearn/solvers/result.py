@@ -10,6 +10,7 @@ from torch import Tensor
 
 from structlearn.kernels.compiled import Array
 from structlearn.models.packed import bounds_of
+from structlearn.padding import trim
 
 State = dict[str, Array]
 """All that a run needs to go on, for a warm start or a checkpoint."""
@@ -90,7 +91,8 @@ class Result:
         bounds = bounds_of(np.bincount(state["owners"], minlength=len(state["truth_sizes"])))
         return [
             WorkingSet(
-                [pieces[e].view(shape) for e in entries], torch.tensor(state["alphas"][entries])
+                [trim(pieces[e].view(shape)) for e in entries],
+                torch.tensor(state["alphas"][entries]),
             )
             for entries in np.split(order, bounds[1:-1])
         ]

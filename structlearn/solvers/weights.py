@@ -64,8 +64,9 @@ class Weights:
         for parameter, offset, begin, end in zip(
             self.parameters, self.bounds, cuts, cuts[1:], strict=False
         ):
-            places = torch.from_numpy(indices[begin:end] - offset).to(self.device)
-            parameter.put_(places, torch.from_numpy(values[begin:end]).to(parameter))
+            places = np.unravel_index(indices[begin:end] - offset, parameter.shape or (1,))
+            index = tuple(torch.tensor(axis, device=self.device) for axis in places)
+            torch.atleast_1d(parameter)[index] = torch.from_numpy(values[begin:end]).to(parameter)
 
     def saved(self) -> Tensor | None:
         """What `write` needs to bring the present weights back. Zeros take no memory."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from structlearn.errors import InputError
+from structlearn.errors import InputError, NotSupportedError
 from structlearn.kernels.custom_ops import is_concrete
 from structlearn.kernels.logspace import as_loss
 from structlearn.structures.base import Structure, forbidden_truth
@@ -35,6 +35,8 @@ class BuiltinStructure(Structure):
         if vars(cls).keys() & {*Structure.__abstractmethods__, "log_partition"}:
             for name in ("_margin_loss", "_likelihood_loss", "_partial_likelihood_loss"):
                 setattr(cls, name, getattr(Structure, name))
+        if "cost" in vars(cls) and "loss_augmented_argmax" not in vars(cls):
+            setattr(cls, "loss_augmented_argmax", _search_for_another_cost)  # noqa: B010
 
     @abstractmethod
     def _tensors(self) -> Iterable[Tensor | None]:
@@ -182,6 +184,11 @@ class BuiltinStructure(Structure):
             if not any(map(isnan, signs.tolist())) and (len(signs) or not faults):
                 return losses
         return checked(losses, faults + self._truth_faults(y_true))
+
+
+def _search_for_another_cost(structure: Structure, y_true: Tensor) -> Tensor:
+    name = type(structure).__name__
+    raise NotSupportedError(f"{name} has its own cost, so it needs its own loss_augmented_argmax")
 
 
 def cast(scores: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,7 @@
 """A tagger's labels, and the entity scheme that they follow."""
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
@@ -44,7 +45,7 @@ class LabelSet:
                 "Are these the words or lemmas? Choose the label column with --label"
             )
         if scheme is not None:
-            scheme = schemes.detect_scheme(y) if scheme == "auto" else schemes.scheme_name(scheme)
+            scheme = _detected(y) if scheme == "auto" else schemes.scheme_name(scheme)
         if scheme is not None:
             schemes.check_labels(labels, scheme)
             y = _repaired(y, scheme)
@@ -70,6 +71,21 @@ class LabelSet:
         costs = torch.ones(len(self.labels), len(self.labels))
         costs[:, self.labels.index(schemes.OUTSIDE)] = miss_cost
         return costs.fill_diagonal_(0)
+
+
+def _detected(y: Sequence[Sequence[Any]]) -> str | None:
+    """The labels' scheme. A few stray labels, as from a title, must not turn it off in silence."""
+    scheme = schemes.detect_scheme(y)
+    counts = Counter(chain.from_iterable(y))
+    if scheme is None and any(str(label).startswith(("B-", "I-")) for label in counts):
+        strays = [label for label in counts if not schemes.is_entity_label(label)]
+        if strays and sum(map(counts.__getitem__, strays)) <= max(3, counts.total() / 100):
+            sentence = next(i for i, labels in enumerate(y, 1) if strays[0] in labels)
+            raise InputError(
+                f"the labels mark entities, but for {strays[0]!r} in sentence {sentence}. Mend it, "
+                "or treat all labels as plain tags with --scheme none (scheme=None in Python)"
+            )
+    return scheme
 
 
 def _repaired(y: Sequence[Sequence[str]], scheme: str) -> list[Sequence[str]]:

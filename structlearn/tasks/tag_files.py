@@ -3,13 +3,14 @@
 import gzip
 import os
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import IO, Any
 
 from structlearn import metrics
-from structlearn.errors import FileFormatError, InputError
+from structlearn.errors import DataWarning, FileFormatError, InputError
 from structlearn.io.output import atomic_write
 from structlearn.io.text import PathLike
 from structlearn.io.tokens import Sentence, TokenFile
@@ -18,17 +19,39 @@ from structlearn.tasks.tagger import Tagger
 _LINES_AT_ONCE = 20_000
 
 
-def _open(
-    tagger: Tagger, path: PathLike, word: str | None, **options: Any
-) -> tuple[TokenFile, str | None]:
-    """The file, and the label column that the tagger was trained on in files of its format."""
+def _trained_on(tagger: Tagger, file: TokenFile) -> dict[str, Any]:
+    """The columns of the tagger's training file, if that was of this file's format."""
+    return tagger._columns if tagger._columns.get("format") == file.layout.format else {}
+
+
+def _open(tagger: Tagger, path: PathLike, word: str | None, **options: Any) -> TokenFile:
     if tagger._features.templates is None:
         raise InputError("this model takes feature dicts, not words, so only Python can use it")
     file = TokenFile(path, word=word, **options)
-    trained = tagger._columns if tagger._columns.get("format") == file.layout.format else {}
-    if word is None and trained.get("word") is not None and file.layout.width > 1:
-        file.word_column = file.column(trained["word"])
-    return file, trained.get("label")
+    remembered = _trained_on(tagger, file).get("word")
+    if word is None and remembered is not None and file.layout.width > 1:
+        file.word_column = file.column(remembered)
+    return file
+
+
+def _label_column(tagger: Tagger, file: TokenFile, label: str | None) -> int:
+    """The column `label`, or else the one that the tagger was trained on, or else the default."""
+    trained = _trained_on(tagger, file)
+    if label is not None or trained.get("label") in file.layout.names:
+        return file.column(label or trained["label"])
+    if file.layout.format == "conllu" and tagger.scheme_ is not None:
+        raise FileFormatError(file.name, "name the column for this model's entities with --label")
+    column = file.column(None)
+    if trained and not file.layout.names:
+        with suppress(FileFormatError):
+            column = file.column(trained.get("label"))
+        if trained.get("width") != file.layout.width:
+            message = (
+                f"{file.name} has {file.layout.width} columns where the training file had "
+                f"{trained.get('width')}; using {file.layout.title(column)}, or choose with --label"
+            )
+            warnings.warn(message, DataWarning, stacklevel=2)
+    return column
 
 
 def evaluate_file(
@@ -40,8 +63,8 @@ def evaluate_file(
     """
     if strict and tagger.scheme_ is None:
         raise InputError("--strict is for entities, and this model's labels do not mark any")
-    file, trained_on = _open(tagger, path, **options)
-    column = file.column(label or trained_on)
+    file = _open(tagger, path, **options)
+    column = _label_column(tagger, file, label)
     words, truth = file.tagged(column)
     guess = [list(map(str, labels)) for labels in tagger.predict(words)]
     known = set(map(str, tagger.classes_))
@@ -71,9 +94,9 @@ def predict_file(
 
     They replace the column `label`; by default the model's in CoNLL-U, and a new one elsewhere.
     """
-    file, trained_on = _open(tagger, path, known_labels=set(map(str, tagger.classes_)), **options)
+    file = _open(tagger, path, known_labels=set(map(str, tagger.classes_)), **options)
     replaces = file.layout.format == "conllu" or (label and file.layout.format == "columns")
-    column = file.column(label or trained_on) if replaces else None
+    column = _label_column(tagger, file, label) if replaces else None
     if column == file.word_column:
         raise FileFormatError(file.name, "the labels would overwrite the words")
     with _open_output(output) as stream:

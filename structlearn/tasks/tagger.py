@@ -56,7 +56,8 @@ class Tagger(Estimator):
 
     Attributes:
         model_: the fitted `LinearChain`.
-        result_: the solver's `Result`, without its state; None for an HMM and after `load`.
+        result_: the solver's `Result`, without its state; None for an HMM and after `load`. With
+            `dev`, it describes the pass of the lowest objective, which need not be the one kept.
     """
 
     C: float | None = None
@@ -112,8 +113,10 @@ class Tagger(Estimator):
         X, y = _paired(X, y)
         if not any(X):
             raise InputError("X holds no tokens: there is nothing to fit")
-        if name == "hmm" and (sample_weight is not None or checkpoint is not None):
-            raise InputError("the hmm solver only counts: it takes no sample_weight or checkpoint")
+        if name == "hmm" and any(v is not None for v in (dev, sample_weight, checkpoint)):
+            raise InputError(
+                "the hmm solver only counts: it takes no dev, sample_weight or checkpoint"
+            )
         label_set, ys = LabelSet.learn(y, self.scheme)
         features = TokenFeatures(
             (WORD_ALONE if name == "hmm" else TEMPLATES) if holds_words(X) else None

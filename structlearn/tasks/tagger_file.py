@@ -15,8 +15,8 @@ from structlearn.tasks.label_set import MAX_LABELS, LabelSet
 from structlearn.tasks.token_features import TokenFeatures
 from structlearn.tasks.word_features import parse_templates
 
-MAX_WEIGHTS = 1_000_000_000
-"""Features times labels."""
+MAX_WEIGHTS = 500_000_000
+"""Features times labels. Training holds three copies, of 2 GB each at the limit."""
 
 _KIND, _VERSION = "tagger", 1
 _MAX_TEMPLATES = 1000

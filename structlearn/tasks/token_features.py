@@ -1,7 +1,6 @@
 """Turns sentences, of words or of feature dicts, into the sparse inputs of a `LinearChain`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from math import isfinite
 from numbers import Real
 from typing import Any
 
@@ -106,7 +105,7 @@ def _flatten(features: Any, prefix: str, sentence: int) -> Iterator[tuple[str, f
                 yield f"{name}:{value}", 1.0
             elif not isinstance(value, Real | np.bool_):
                 yield from _flatten(value, name + ":", sentence)
-            elif not isfinite(value):
+            elif not abs(float(value)) < 1e38:  # the largest float32
                 raise InputError(f"X[{sentence}] gives the feature {name!r} the value {value}")
             elif value:
                 yield name, float(value)

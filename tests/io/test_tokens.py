@@ -240,3 +240,31 @@ def test_the_validators_files_are_read_whole_or_refused_by_line(data):
         assert count == len(re.findall(r"^ *\d+\t", content, re.MULTILINE)), path.name
         if path.parent.name == "valid":
             assert "".join(file.render(s, file.cells(s, 3), 3) for s in sentences) == content
+
+
+@pytest.mark.parametrize(
+    ("content", "words", "labels"),
+    [
+        ("NER data\nby us\n\ntoken\tner_tag\na\tO\n", [["a"]], [["O"]]),
+        ("a,X\n,,,\nb,X\n,\nc,X\n", [["a", ",", "b"], ["c"]], [["X", ",", "X"], ["X"]]),
+        ("a\tX\n# 1\tNUM\n", [["a", "# 1"]], [["X", "NUM"]]),
+        (
+            "Sentence #,Word,Tag\n1,a,X\n,b,Y\n2,c,X\n2,d,X\n",
+            [["a", "b"], ["c", "d"]],
+            [["X", "Y"], ["X", "X"]],
+        ),
+    ],
+    ids=["titles", "comma tagged comma", "hash and space", "sentence column"],
+)
+def test_no_word_is_lost_or_made_up(write, content, words, labels):
+    assert read_tagged(write(content)) == (words, labels)
+
+
+def test_untagged_words_keep_their_spaces_and_hashtags(write):
+    def words(content, **options):
+        file = TokenFile(write(content), known_labels={"NOUN"}, **options)
+        return [file.words(sentence) for sentence in file]
+
+    assert words("Hà Nội\nlà\n.\n", format="columns") == [["Hà Nội", "là", "."]]
+    assert words("#happy day here\nThanks\n") == [["#happy", "day", "here"], ["Thanks"]]
+    assert words("a word has a label\nYes\n") == [["a", "word", "has", "a", "label"], ["Yes"]]

@@ -195,7 +195,17 @@ def test_a_warm_start_from_other_data_is_refused(solver):
         solver().fit(problem.new_model(), problem.xs[1:], problem.ys[1:], warm_start=first)
 
 
-@pytest.mark.parametrize("bend", [torch.tanh, torch.square, torch.relu, lambda w: w / w.norm()])
+@pytest.mark.parametrize(
+    "bend",
+    [
+        torch.tanh,
+        torch.square,
+        torch.relu,
+        lambda w: w / w.norm(),
+        lambda w: 1e-4 * w.relu(),
+        lambda w: (w / 100).tanh(),
+    ],
+)
 def test_a_model_that_is_not_linear_is_refused(solver, bend):
     class Bent(Ranker):
         def forward(self, xs):
@@ -233,3 +243,34 @@ def test_the_ocr_optimum_is_certified(solver, data):
 def test_gradient_comes_close_to_the_ocr_optimum(data):
     model = sl.models.LinearChain(128, 26, boundary=False)
     assert 246.154 <= Gradient(C=0.1).fit(model, *ocr_words(data)[0]).primal <= 246.154 * 1.02
+
+
+def test_one_slack_warns_where_float32_cannot_tell_the_objective():
+    x = torch.randn(12, 6) * 1e4
+    with pytest.warns(ConvergenceWarning, match=r"model\.double|stopped after"):
+        OneSlack(max_passes=500).fit(sl.models.MultiClass(6, 3), x, x[:, :3].argmax(1))
+
+
+def test_a_warm_start_with_an_output_that_is_now_forbidden_is_refused(solver):
+    class Banning(Ranker):
+        def forward(self, xs):
+            return sl.Candidates(super().forward(xs).scores + torch.tensor([0, -torch.inf]))
+
+    xs, ys = [torch.eye(2)], [0]
+    with pytest.raises(ValueError, match="example 0 forbids"):
+        solver().fit(Banning(2), xs, ys, warm_start=FrankWolfe().fit(Ranker(2), xs, ys))
+
+
+def test_inputs_indexed_by_label_are_taken_by_position():
+    class Series(list):  # as pandas has it, after a shuffle
+        iloc = None
+
+        def __getitem__(self, label):
+            return super().__getitem__(-1 - label)
+
+        def to_numpy(self):
+            return list(self)
+
+    problem = PROBLEMS["ranker"]()
+    result = FrankWolfe(tol=1e-4).fit(Ranker(3), Series(problem.xs), Series(problem.ys))
+    assert_certified(result, problem.optimum(1)[0], 1e-4)

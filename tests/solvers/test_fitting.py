@@ -45,6 +45,8 @@ BAD_DATA = {
     "example 5: .*forbidden": lambda xs, ys: (xs, replaced(ys, 5, [0, 2])),
     "example 2: .*not finite": lambda xs, ys: (replaced(xs, 2, xs[2] * nan), ys),
     "example 1: .*not finite": lambda xs, ys: (replaced(xs, 1, xs[1] + inf), ys),
+    r"example 5: .*\(1, 3\).*\(1, 2\)": lambda xs, ys: (xs, replaced(ys, 5, [0, 1, 1])),
+    "xs must be a list": lambda xs, ys: (dict(enumerate(xs)), ys),
     r"ys\[1\] must hold integers": lambda xs, ys: (xs, replaced(ys, 1, [0.5])),
 }
 
@@ -69,7 +71,7 @@ def test_bad_sample_weights(solver, weights):
 
 @pytest.mark.parametrize("kind", [FrankWolfe, CuttingPlane, OneSlack, Gradient])
 @pytest.mark.parametrize(
-    "setting", [{"C": 0}, {"C": -1}, {"C": inf}, {"C": nan}, {"tol": -1}, {"max_passes": 0}]
+    "setting", [{"C": 0}, {"C": -1}, {"C": 1e39}, {"C": nan}, {"tol": -1}, {"max_passes": 0}]
 )
 def test_bad_settings(kind, setting):
     with pytest.raises(ValueError, match=f"^{next(iter(setting))} must be"):
@@ -100,7 +102,8 @@ def test_a_callback_can_stop_the_fit(solver):
 
 def test_the_time_limit(solver):
     problem = sequences()
-    result = solver(max_seconds=0).fit(problem.new_model(), problem.xs, problem.ys)
+    with pytest.warns(sl.errors.ConvergenceWarning, match="after 0 passes"):
+        result = solver(max_seconds=0).fit(problem.new_model(), problem.xs, problem.ys)
     assert [row.passes for row in result.history] == [0]
     assert not result.converged
 

@@ -13,8 +13,9 @@ from structlearn.solvers import Gradient, Perceptron
 from tests.solvers.problems import PROBLEMS, PlainChain, Ranker, flat, sequences
 
 
+@pytest.mark.parametrize("average", [False, True])
 @pytest.mark.parametrize("seed", range(3))
-def test_the_perceptron_keeps_its_mistake_bound(seed):
+def test_the_perceptron_keeps_its_mistake_bound(seed, average):
     torch.manual_seed(seed)
     direction = nn.functional.normalize(torch.randn(5), dim=0)
     xs = [x for x in torch.randn(80, 4, 5) if -(x @ direction).topk(2).values.diff() > 0.3]
@@ -23,7 +24,7 @@ def test_the_perceptron_keeps_its_mistake_bound(seed):
     radius = max((x - x[y]).norm(dim=1).max() for x, y in zip(xs, ys, strict=True))
 
     model = Ranker(5)
-    result = Perceptron(average=False, max_passes=1000, seed=seed).fit(model, xs, ys)
+    result = Perceptron(average=average, max_passes=1000, seed=seed).fit(model, xs, ys)
     assert result.converged
     assert 0 < result.updates <= (radius / margin) ** 2
     assert (result.primal, result.dual) == (0, None)
@@ -163,3 +164,25 @@ def test_divergence_is_an_error_that_leaves_finite_weights():
     with pytest.raises(ValueError, match="not finite"):
         solver.fit(model, problem.xs, problem.ys)
     assert flat(model).isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore::structlearn.errors.ConvergenceWarning")
+def test_lbfgs_does_not_take_slow_progress_for_convergence():
+    x = torch.randn(30, 4)
+    y = (x @ torch.randn(4, 3)).argmax(1)
+    solver = Gradient(loss="crf", optimizer="lbfgs")
+    stretched = solver.fit(sl.models.MultiClass(4, 3), x * torch.tensor([1e4, 1, 1, 1]), y)
+    upper_bound = solver.fit(sl.models.MultiClass(4, 3), x, y).primal
+    assert not stretched.converged or stretched.primal <= upper_bound * 1.001
+
+
+def test_the_perceptron_reads_no_label_under_the_mask():
+    class Holed(sl.models.LinearChain):
+        def forward(self, xs):
+            return super().forward(xs, mask=torch.tensor([[1, 0, 1]] * len(xs)))
+
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert Perceptron().fit(Holed(3, 2), [torch.eye(3)], [[1, 0, 0]]).converged
+    finally:
+        torch.use_deterministic_algorithms(False)

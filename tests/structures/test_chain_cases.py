@@ -264,5 +264,11 @@ def test_the_losses_obey_a_subclass_with_its_own_cost():
         def cost(self, y_true, y):
             return 2 * super().cost(y_true, y)
 
-    s = Doubled(torch.zeros(1, 3, 2), torch.zeros(2, 2))
-    assert sl.hinge_loss(s, rows([0, 1, 0])).item() == 6
+    class Whole(Doubled):
+        def loss_augmented_argmax(self, y_true):
+            return sl.Chain(self.emissions / 2, self.transitions / 2).loss_augmented_argmax(y_true)
+
+    scores, y = (torch.zeros(1, 3, 2), torch.zeros(2, 2)), rows([0, 1, 0])
+    assert sl.hinge_loss(Whole(*scores), y).item() == 6
+    with pytest.raises(NotImplementedError, match="needs its own loss_augmented_argmax"):
+        sl.hinge_loss(Doubled(*scores), y)

@@ -65,7 +65,7 @@ def test_eval(run, tmp_path):
 
 def test_predict_on_each_kind_of_input(run):
     blank = conllu(labels=[["_"] * len(sentence) for sentence in WORDS])
-    assert run("predict", "model", stdin=blank).out == conllu()
+    assert run("predict", "model", "--label", "upos", stdin=blank).out == conllu()
     assert (
         run("predict", "model", "-", stdin="".join(" ".join(s) + "\n" for s in WORDS)).out
         == columns()
@@ -82,11 +82,11 @@ def test_predict_on_each_kind_of_input(run):
 def test_predict_onto_its_own_input(run, tmp_path):
     path = tmp_path / "in.conllu.gz"
     path.write_bytes(gzip.compress(conllu().replace("B-PER", "_").encode()))
-    run("predict", "model", path, "-o", path)
+    run("predict", "model", path, "--label", "upos", "-o", path)
     assert gzip.decompress(path.read_bytes()).decode() == conllu()
 
     path.write_text(broken := conllu() * 2000 + "oops\n", "utf-8")
-    run("predict", "model", path, "-o", path, status=1)
+    run("predict", "model", path, "--label", "upos", "-o", path, status=1)
     assert path.read_text("utf-8") == broken
 
 
@@ -174,3 +174,15 @@ def test_ctrl_c_saves_the_best_model_and_the_run_resumes(run, tmp_path):
     assert "C = 0.1, but this fit has 3" in run(*train, "--resume", "-C", 3, status=1).err
     run(*train, "--resume", "--max-passes", 200)
     assert sl.Tagger.load("kept").predict(WORDS) == LABELS
+
+
+def test_eval_on_predictions_still_scores_the_true_column(run, tmp_path):
+    (tmp_path / "test.txt").write_text(columns().replace("B-X", "O"), "utf-8")
+    run("predict", "model", "test.txt", "-o", "out.txt")
+    result = run("eval", "model", "out.txt", "--json")
+    assert json.loads(result.out)["accuracy"] == 8 / 9
+    assert "3 columns where the training file had 2; using column 2" in result.err
+
+
+def test_entities_do_not_replace_parts_of_speech_unasked(run):
+    assert "with --label" in run("predict", "model", stdin=conllu(), status=1).err

@@ -38,7 +38,8 @@ def test_the_demo_tags_sentences_that_it_has_not_seen():
 @pytest.mark.parametrize(
     "settings",
     [{"solver": name} for name in ("cutting-plane", "one-slack", "perceptron", "hmm", "gradient")]
-    + [{}, {"loss": "crf"}, {"solver": "gradient", "loss": "crf", "max_passes": 20}],
+    + [{}, {"loss": "crf"}, {"solver": "gradient", "loss": "crf", "max_passes": 20}]
+    + [{"solver": "gradient", "loss": "perceptron", "max_passes": 5}],
     ids=str,
 )
 def test_every_solver_learns_and_its_model_round_trips(settings, tmp_path):
@@ -173,9 +174,10 @@ def test_accuracy_on_real_treebanks(data, name, least):
         ([["a", "b"]], [["A", 1]], "all strings or all integers"),
         ([[{"a": nan}]], [["A"]], "the feature 'a' the value nan"),
         ([[{"a": None}]], [["A"]], "a feature is a string"),
+        ([["Title"], *X], [["here"], *Y], "but for 'here' in sentence 1"),
         ([["a"] * 20_000], [list(map(str, range(20_000)))], "20,000 different labels.*--label"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_data(x, y, message):
     with pytest.raises((ValueError, TypeError), match=message):
