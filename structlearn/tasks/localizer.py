@@ -100,7 +100,7 @@ class Localizer(Estimator):
     mirror: bool = True
     image_size: int = 224
     finetune_passes: int = 0
-    finetune_lr: float = 1e-5
+    finetune_lr: float = 3e-6
     seed: int = 0
     device: str | torch.device = "cpu"
     progress: bool = False
