@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from structlearn.structures.chain import Chain as Chain
     from structlearn.structures.dependencies import Dependencies as Dependencies
     from structlearn.structures.torch_struct import TorchStruct as TorchStruct
-    from structlearn.tasks.localizer import Localizer as Localizer
-    from structlearn.tasks.tagger import Tagger as Tagger
+    from structlearn.tasks.localizing.localizer import Localizer as Localizer
+    from structlearn.tasks.tagging.tagger import Tagger as Tagger
 
 _SUBMODULES = ("compat", "errors", "io", "metrics", "models", "nn", "plot", "solvers", "testing")
 _HOMES = {
@@ -42,9 +42,9 @@ _HOMES = {
     "Chain": "structures.chain",
     "Constraints": "constraints",
     "Dependencies": "structures.dependencies",
-    "Localizer": "tasks.localizer",
+    "Localizer": "tasks.localizing.localizer",
     "Structure": "structures.base",
-    "Tagger": "tasks.tagger",
+    "Tagger": "tasks.tagging.tagger",
     "TorchStruct": "structures.torch_struct",
     "box_iou": "iou",
     "crf_loss": "losses",

@@ -10,6 +10,7 @@ __all__ = [
     "FileFormatError",
     "InputError",
     "InputTypeError",
+    "MissingExtraError",
     "NotFittedError",
     "NotSupportedError",
     "StructlearnError",
@@ -52,6 +53,10 @@ class FileFormatError(InputError):
     def __str__(self) -> str:
         place = self.path if self.line is None else f"{self.path}:{self.line}"
         return f"{place}: {self.problem}"
+
+
+class MissingExtraError(StructlearnError, ImportError):
+    """A package that only an extra installs is missing. The message gives the command."""
 
 
 class StructlearnWarning(UserWarning):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from structlearn.errors import InputError, InputTypeError
 from structlearn.io.images import ImageLike, read_image
+from structlearn.optional import import_extra
 from structlearn.padding import PAD
 from structlearn.solvers.result import Result
 
@@ -212,12 +213,7 @@ def trees(
 
 
 def _pyplot() -> Any:
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        hint = 'in structlearn\'s folder, run pip install ".[plot]"'
-        raise ImportError(f"structlearn.plot needs matplotlib: {hint}") from error
-    return pyplot
+    return import_extra("matplotlib.pyplot", "plot", "structlearn.plot")
 
 
 def _axes(ax: Axes | None, width: float, height: float) -> Axes:

@@ -20,6 +20,7 @@ LAYERS = [
         "errors",
         "iou",
         "metrics",
+        "optional",
         "padding",
         "schemes",
         "__version__",

@@ -7,9 +7,9 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 
 from structlearn import __version__
-from structlearn.cli import box, demo, doctor, tag
 from structlearn.cli.common import describe_error, say
 from structlearn.errors import StructlearnError
 
@@ -23,8 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"structlearn {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, tag, box, doctor):
-        module.register(commands)
+    for name in ("demo", "tag", "box", "doctor"):
+        import_module(f"{__name__}.{name}").register(commands)
     arguments = parser.parse_args(argv)
 
     if isinstance(sys.stdout, io.TextIOWrapper):

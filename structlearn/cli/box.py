@@ -10,7 +10,7 @@ from structlearn.errors import FileFormatError
 from structlearn.tasks.solver_names import SOLVERS
 
 if TYPE_CHECKING:
-    from structlearn.tasks.localizer import Localizer
+    from structlearn.tasks.localizing.localizer import Localizer
 
 
 def register(commands: common.Commands) -> None:
@@ -77,7 +77,7 @@ def _train(arguments: argparse.Namespace) -> None:
     images, boxes = _read(arguments, arguments.label)
     common.check_outputs(arguments, *map(str, images))
 
-    from structlearn.tasks.localizer import Localizer
+    from structlearn.tasks.localizing.localizer import Localizer
 
     settings = common.training_settings(arguments, "backbone", "label", "image_size", "mirror")
     common.train_and_save(arguments, Localizer(**settings), images, boxes)
@@ -85,7 +85,7 @@ def _train(arguments: argparse.Namespace) -> None:
 
 def _predict(arguments: argparse.Namespace) -> int:
     from structlearn.io.images import read_image
-    from structlearn.tasks.localizer_drawing import PictureNames, save_picture
+    from structlearn.tasks.localizing.drawing import PictureNames, save_picture
 
     localizer, failures = _load(arguments), 0
     if arguments.draw is not None:
@@ -130,6 +130,6 @@ def _read(arguments: argparse.Namespace, label: str | None) -> tuple[list[Any], 
 
 
 def _load(arguments: argparse.Namespace) -> "Localizer":
-    from structlearn.tasks.localizer import Localizer
+    from structlearn.tasks.localizing.localizer import Localizer
 
     return Localizer.load(arguments.model, backbone=arguments.backbone, device=arguments.device)

@@ -19,8 +19,8 @@ def register(commands: Commands) -> None:
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    from structlearn.tasks.demo_boxes import run_box_demo
-    from structlearn.tasks.demo_tagging import UNSEEN_SENTENCES, train_demo_tagger
+    from structlearn.tasks.localizing.demo import run_box_demo
+    from structlearn.tasks.tagging.demo import UNSEEN_SENTENCES, train_demo_tagger
 
     check_writable(arguments.output)
     tagger, count = train_demo_tagger()

@@ -89,7 +89,7 @@ def _train(arguments: argparse.Namespace) -> None:
             f"{len(set().union(*labels)):,} labels from {file.layout.title(column)}"
         )
 
-    from structlearn.tasks.tagger import Tagger
+    from structlearn.tasks.tagging.tagger import Tagger
 
     settings = common.training_settings(arguments, "loss", "scheme", "miss_cost")
     if settings.get("scheme", "").lower() == "none":
@@ -105,23 +105,23 @@ def _train(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from structlearn.tasks import tag_files
-    from structlearn.tasks.tagger import Tagger
+    from structlearn.tasks.tagging import token_files
+    from structlearn.tasks.tagging.tagger import Tagger
 
     if arguments.output and os.path.realpath(arguments.output) == os.path.realpath(arguments.model):
         raise InputError(f"{arguments.output}: writing here would destroy the model")
     tagger = Tagger.load(arguments.model, device=arguments.device)
-    tag_files.predict_file(
+    token_files.predict_file(
         tagger, arguments.file, arguments.output, arguments.label, **_file_options(arguments)
     )
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
-    from structlearn.tasks import tag_files
-    from structlearn.tasks.tagger import Tagger
+    from structlearn.tasks.tagging import token_files
+    from structlearn.tasks.tagging.tagger import Tagger
 
     tagger = Tagger.load(arguments.model, device=arguments.device)
-    scores = tag_files.evaluate_file(
+    scores = token_files.evaluate_file(
         tagger, arguments.file, arguments.label, arguments.strict, **_file_options(arguments)
     )
     if arguments.json:

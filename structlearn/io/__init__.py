@@ -1,6 +1,7 @@
-"""Readers for token files and box annotations."""
+"""Readers for token files, box annotations and images."""
 
 from structlearn.io.boxes import read_boxes
+from structlearn.io.images import read_image
 from structlearn.io.tokens import read_tagged
 
-__all__ = ["read_boxes", "read_tagged"]
+__all__ = ["read_boxes", "read_image", "read_tagged"]

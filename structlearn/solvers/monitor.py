@@ -10,9 +10,9 @@ from math import inf
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from structlearn.errors import InputError
+from structlearn.optional import progress_bar
 from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import Check
 
@@ -49,7 +49,9 @@ class Monitor:
         self._buffers = list(problem.model.buffers())
         self._kept_buffers = [buffer.clone() for buffer in self._buffers]
         shown = progress and self.ranks.rank == 0
-        self._bar = tqdm(unit=" passes", desc="training", mininterval=0.3) if shown else None
+        self._bar = (
+            progress_bar(unit=" passes", desc="training", mininterval=0.3) if shown else None
+        )
         failed = False
         try:
             with self._ending_on_ctrl_c():

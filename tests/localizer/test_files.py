@@ -12,7 +12,7 @@ from torch import nn
 import structlearn as sl
 from structlearn.errors import FileFormatError, InputError
 from structlearn.io.model_file import ModelFile, write_model_file
-from structlearn.tasks.localizer_backbone import Backbone
+from structlearn.tasks.localizing.backbone import Backbone
 from tests.localizer.scenes import scenes, small_backbone
 
 RELEASED = Path(__file__).parents[1] / "released"

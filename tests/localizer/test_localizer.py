@@ -19,8 +19,7 @@ from structlearn.errors import (
     TrainingInterrupted,
 )
 from structlearn.solvers.monitor import Monitor
-from structlearn.tasks import localizer_store
-from structlearn.tasks.demo_boxes import run_box_demo
+from structlearn.tasks.localizing.demo import run_box_demo
 from tests.localizer.scenes import options, scene, scenes, small_backbone
 
 pytestmark = pytest.mark.filterwarnings("error::structlearn.errors.StructlearnWarning")
@@ -87,7 +86,7 @@ def test_scores_are_what_they_say(models):
 
 
 def test_features_on_disk_give_the_same_model(models, kind, monkeypatch):
-    monkeypatch.setattr(localizer_store, "MEMORY_BUDGET", 10_000)
+    monkeypatch.setattr("structlearn.tasks.localizing.store.MEMORY_BUDGET", 10_000)
     localizer = sl.Localizer(**options(kind)).fit(*scenes(10))
     assert torch.equal(localizer.model_.weight, models[kind].model_.weight)
 

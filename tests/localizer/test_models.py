@@ -7,11 +7,11 @@ from PIL import Image, ImageOps
 from torch.nn.functional import conv2d, interpolate
 
 import structlearn as sl
-from structlearn.tasks.localizer_backbone import Backbone
-from structlearn.tasks.localizer_cells import CellModel
-from structlearn.tasks.localizer_features import MIRRORED, as_pixels, cell_features, pixel_channels
-from structlearn.tasks.localizer_store import FeatureStore
-from structlearn.tasks.localizer_windows import WindowModel, _format, _score_all
+from structlearn.tasks.localizing.backbone import Backbone
+from structlearn.tasks.localizing.cells import CellModel
+from structlearn.tasks.localizing.features import MIRRORED, as_pixels, cell_features, pixel_channels
+from structlearn.tasks.localizing.store import FeatureStore
+from structlearn.tasks.localizing.windows import WindowModel, _format, _score_all
 from tests.localizer.scenes import scene, small_backbone
 
 IMAGE = Image.fromarray(scene([[10, 20, 40, 50]]))

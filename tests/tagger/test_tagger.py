@@ -17,9 +17,9 @@ from structlearn import schemes
 from structlearn.errors import DataWarning, FileFormatError, NotFittedError
 from structlearn.io import read_tagged
 from structlearn.io.model_file import ModelFile, write_model_file
-from structlearn.tasks.demo_tagging import UNSEEN_SENTENCES, train_demo_tagger
-from structlearn.tasks.hashing import FeatureIndex, hash_strings
-from structlearn.tasks.token_features import TokenFeatures
+from structlearn.tasks.tagging.demo import UNSEEN_SENTENCES, train_demo_tagger
+from structlearn.tasks.tagging.hashing import FeatureIndex, hash_strings
+from structlearn.tasks.tagging.token_features import TokenFeatures
 
 X = [s.split() for s in ["Ana Lima flew to Oslo", "in Oslo Rome is far", "", "we met Ana Lima"]]
 Y = [s.split() for s in ["B-P I-P O O B-L", "O B-L B-L O O", "", "O O B-P I-P"]]
@@ -66,6 +66,7 @@ def test_schemes_are_recognised_and_obeyed(scheme):
     y = [schemes.encode(schemes.spans(labels), len(labels), scheme) for labels in Y]
     tagger = sl.Tagger(C=1).fit(X, y)
     assert (tagger.scheme_, tagger.score(X, y)) == (scheme, 1)
+    assert torch.equal(tagger.transitions_.isfinite(), tagger.model_.constraints.transitions)
     for labels in tagger.predict([["Lima"], ["Lima", "Lima", "Ana"], ["to", "Ana"]]):
         assert labels == schemes.encode(schemes.spans(labels), len(labels), scheme)
 

@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from structlearn.devices import resolve_device
 from structlearn.errors import ConvergenceWarning, DataWarning, InputError, TrainingInterrupted
@@ -19,18 +18,19 @@ from structlearn.io.images import ImageLike, read_image
 from structlearn.io.output import check_writable
 from structlearn.io.text import PathLike
 from structlearn.iou import unchecked_iou
+from structlearn.optional import progress_bar
 from structlearn.solvers import Gradient, Result
 from structlearn.solvers.base import Solver, check_positive
 from structlearn.structures.checks import check_count
 from structlearn.tasks.estimator import Estimator
-from structlearn.tasks.localizer_backbone import Backbone, BackboneLike
-from structlearn.tasks.localizer_cells import CellModel, FineTuning
-from structlearn.tasks.localizer_data import as_list, each_image, relative_boxes
-from structlearn.tasks.localizer_drawing import draw_boxes
-from structlearn.tasks.localizer_file import load_model, save_model
-from structlearn.tasks.localizer_model import BoxModel
-from structlearn.tasks.localizer_store import FeatureStore
-from structlearn.tasks.localizer_windows import WindowModel
+from structlearn.tasks.localizing.backbone import Backbone, BackboneLike
+from structlearn.tasks.localizing.cells import CellModel, FineTuning
+from structlearn.tasks.localizing.data import as_list, each_image, relative_boxes
+from structlearn.tasks.localizing.drawing import draw_boxes
+from structlearn.tasks.localizing.file import load_model, save_model
+from structlearn.tasks.localizing.model import BoxModel
+from structlearn.tasks.localizing.store import FeatureStore
+from structlearn.tasks.localizing.windows import WindowModel
 from structlearn.tasks.solver_names import choose_solver, make_solver
 
 _log = logging.getLogger(__name__)
@@ -267,7 +267,6 @@ class Localizer(Estimator):
             "max_passes": passes if self.max_passes is None else self.max_passes,
             "lr": model.learning_rate,
             "batch_size": 8,
-            "callback": lambda _: None,  # asks for a check after every pass, for Ctrl-C to keep
         }
         return make_solver(name, loss, **settings)
 
@@ -289,8 +288,9 @@ class Localizer(Estimator):
         )
 
     def _reading(self, images: list[ImageLike]) -> Iterable[Image.Image]:
-        hidden = not self.progress
-        return each_image(tqdm(images, "reading", unit=" images", disable=hidden, mininterval=0.3))
+        if not self.progress:
+            return each_image(images)
+        return each_image(progress_bar(images, "reading", unit=" images", mininterval=0.3))
 
 
 def _report_stand_ins(fits: Sequence[float]) -> None:

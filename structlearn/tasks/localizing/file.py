@@ -10,10 +10,10 @@ from structlearn.errors import FileFormatError
 from structlearn.io.model_file import ModelFile, write_model_file
 from structlearn.io.text import PathLike
 from structlearn.kernels.compiled import as_array
-from structlearn.tasks import localizer_windows as windows
-from structlearn.tasks.localizer_backbone import IMAGE_SIZES, Backbone, BackboneLike
-from structlearn.tasks.localizer_cells import CellModel
-from structlearn.tasks.localizer_model import BoxModel
+from structlearn.tasks.localizing import windows
+from structlearn.tasks.localizing.backbone import IMAGE_SIZES, Backbone, BackboneLike
+from structlearn.tasks.localizing.cells import CellModel
+from structlearn.tasks.localizing.model import BoxModel
 
 _KIND, _VERSION = "localizer", 1
 _SAME_BACKBONE = 0.02  # the relative distance of signatures that devices' rounding may explain

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from structlearn.errors import InputError
 from structlearn.iou import unchecked_iou
 from structlearn.structures.boxes import Boxes
-from structlearn.tasks.localizer_backbone import Backbone
-from structlearn.tasks.localizer_features import as_pixels
-from structlearn.tasks.localizer_model import BoxModel, Example, Found
-from structlearn.tasks.localizer_store import FeatureStore, Stored
+from structlearn.tasks.localizing.backbone import Backbone
+from structlearn.tasks.localizing.features import as_pixels
+from structlearn.tasks.localizing.model import BoxModel, Example, Found
+from structlearn.tasks.localizing.store import FeatureStore, Stored
 
 _KERNEL = 3
 _WHOLE_IMAGE = 8.0  # the score of a box that covers an image whose every feature scores 1

@@ -10,8 +10,8 @@ from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.compiled import Array
 from structlearn.kernels.sparse_product import SparseRows
 from structlearn.models.packed import Packed, bounds_of
-from structlearn.tasks.hashing import FeatureIndex, hash_strings, sparse_rows
-from structlearn.tasks.word_features import word_keys
+from structlearn.tasks.tagging.hashing import FeatureIndex, hash_strings, sparse_rows
+from structlearn.tasks.tagging.word_features import word_keys
 
 Sentences = Sequence[Sequence[Any]]
 

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from structlearn.tasks.localizer_store import FeatureStore
+from structlearn.tasks.localizing.store import FeatureStore
 
 
 class Found(NamedTuple):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from structlearn.errors import InputError, InputTypeError
+from structlearn.optional import import_extra
 
 BackboneLike = str | os.PathLike[str] | nn.Module
 
@@ -107,11 +108,7 @@ class Backbone(nn.Module):
 
 def _load_pretrained(name: str) -> tuple[nn.Module, dict[str, Any]]:
     """A network and its image settings. Neither its own code nor a pickle is ever run."""
-    try:
-        import transformers
-    except ImportError:
-        hint = 'pip install "structlearn[backbones]"'
-        raise InputError(f"the backbone {name} needs transformers: {hint}") from None
+    transformers = import_extra("transformers", "backbones", f"the backbone {name}")
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()  # or it lists the classifier's weights as unused

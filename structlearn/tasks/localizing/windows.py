@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from structlearn.iou import unchecked_iou
 from structlearn.structures.base import Structure
 from structlearn.structures.candidates import Candidates
-from structlearn.tasks.localizer_features import (
+from structlearn.tasks.localizing.features import (
     CHANNELS,
     MIRRORED,
     as_pixels,
     cell_features,
     pixel_channels,
 )
-from structlearn.tasks.localizer_model import BoxModel, Example, Found
-from structlearn.tasks.localizer_store import FeatureStore, Stored
+from structlearn.tasks.localizing.model import BoxModel, Example, Found
+from structlearn.tasks.localizing.store import FeatureStore, Stored
 
 SIZES = (1 / 16, 2.0)
 """The limits of a window's size, √(its area / the image's area)."""

@@ -11,9 +11,9 @@ from structlearn.io.model_file import ModelFile, write_model_file
 from structlearn.io.text import PathLike
 from structlearn.kernels.compiled import as_array
 from structlearn.models.linear_chain import LinearChain
-from structlearn.tasks.label_set import MAX_LABELS, LabelSet
-from structlearn.tasks.token_features import TokenFeatures
-from structlearn.tasks.word_features import parse_templates
+from structlearn.tasks.tagging.label_set import MAX_LABELS, LabelSet
+from structlearn.tasks.tagging.token_features import TokenFeatures
+from structlearn.tasks.tagging.word_features import parse_templates
 
 MAX_WEIGHTS = 500_000_000
 """Features times labels. Training holds three copies, of 2 GB each at the limit."""

@@ -2,7 +2,7 @@
 
 from importlib import resources
 
-from structlearn.tasks.tagger import Tagger
+from structlearn.tasks.tagging.tagger import Tagger
 
 UNSEEN_SENTENCES = (
     "John saw the saw",
@@ -14,7 +14,9 @@ UNSEEN_SENTENCES = (
 
 def train_demo_tagger() -> tuple[Tagger, int]:
     """A tagger trained on the built-in, model-labelled corpus, and that corpus's sentence count."""
-    text = resources.files("structlearn.tasks").joinpath("demo_corpus.txt").read_text("utf-8")
+    text = (
+        resources.files("structlearn.tasks.tagging").joinpath("demo_corpus.txt").read_text("utf-8")
+    )
     lines = [line.split() for line in text.splitlines() if not line.startswith("#")]
     words, labels = (
         [[token.split("/")[side] for token in line] for line in lines] for side in (0, 1)

@@ -24,11 +24,16 @@ from structlearn.solvers.result import Check, Result
 from structlearn.solvers.weights import Weights
 from structlearn.structures.chain import Chain
 from structlearn.tasks.estimator import Estimator
-from structlearn.tasks.label_set import LabelSet
 from structlearn.tasks.solver_names import choose_solver, make_solver
-from structlearn.tasks.tagger_file import MAX_WEIGHTS, SavedTagger, read_tagger, write_tagger
-from structlearn.tasks.token_features import Sentences, TokenFeatures, as_sentences, holds_words
-from structlearn.tasks.word_features import TEMPLATES, WORD_ALONE
+from structlearn.tasks.tagging.file import MAX_WEIGHTS, SavedTagger, read_tagger, write_tagger
+from structlearn.tasks.tagging.label_set import LabelSet
+from structlearn.tasks.tagging.token_features import (
+    Sentences,
+    TokenFeatures,
+    as_sentences,
+    holds_words,
+)
+from structlearn.tasks.tagging.word_features import TEMPLATES, WORD_ALONE
 
 _DEFAULT_C = {"hinge": 0.1, "crf": 5.0}
 _MACHINE_PARAMS = ("device", "progress")  # these are not saved
@@ -87,6 +92,12 @@ class Tagger(Estimator):
         """The scheme that the labels follow, if they mark entities."""
         self._check_fitted()
         return self._label_set.scheme
+
+    @property
+    def transitions_(self) -> Tensor:
+        """The score of each move, (K, K) as [previous, next]; `-inf` if the scheme forbids it."""
+        self._check_fitted()
+        return self.model_([]).transitions.detach().cpu().clone()
 
     def fit(
         self,

@@ -14,7 +14,7 @@ from structlearn.errors import DataWarning, FileFormatError, InputError
 from structlearn.io.output import atomic_write
 from structlearn.io.text import PathLike
 from structlearn.io.tokens import Sentence, TokenFile
-from structlearn.tasks.tagger import Tagger
+from structlearn.tasks.tagging.tagger import Tagger
 
 _LINES_AT_ONCE = 20_000
 

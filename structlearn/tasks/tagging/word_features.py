@@ -15,7 +15,7 @@ import numpy as np
 
 from structlearn.errors import InputError
 from structlearn.kernels.compiled import Array, helper, kernel
-from structlearn.tasks.hashing import NO_KEY, code_points, hash_letters, hash_strings, mix
+from structlearn.tasks.tagging.hashing import NO_KEY, code_points, hash_letters, hash_strings, mix
 
 TEMPLATES = (
     "",  # the bias

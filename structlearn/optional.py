@@ -1,0 +1,22 @@
+"""Imports that wait until they are needed."""
+
+from importlib import import_module
+from typing import Any
+
+from structlearn.errors import MissingExtraError
+
+
+def import_extra(module: str, extra: str, user: str) -> Any:
+    """Import `module`, which comes with `extra`, for the feature `user`."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        hint = f'in structlearn\'s folder, run pip install ".[{extra}]"'
+        raise MissingExtraError(f"{user} needs {module.split('.')[0]}: {hint}") from error
+
+
+def progress_bar(*arguments: Any, **options: Any) -> Any:
+    """A tqdm bar. Importing tqdm in a notebook without widgets warns, so only a bar does it."""
+    from tqdm.auto import tqdm
+
+    return tqdm(*arguments, **options)

@@ -1,0 +1,1 @@
+"""`Localizer`, with its two models, features and files."""

@@ -1,0 +1,1 @@
+"""`Tagger`, with its features, labels and files."""
