@@ -8,11 +8,13 @@ from structlearn.errors import MissingExtraError
 
 def import_extra(module: str, extra: str, user: str) -> Any:
     """Import `module`, which comes with `extra`, for the feature `user`."""
+    package = module.partition(".")[0]
     try:
+        import_module(package)
         return import_module(module)
     except ImportError as error:
         hint = f'in structlearn\'s folder, run pip install ".[{extra}]"'
-        raise MissingExtraError(f"{user} needs {module.split('.')[0]}: {hint}") from error
+        raise MissingExtraError(f"{user} needs {package}: {hint}") from error
 
 
 def progress_bar(*arguments: Any, **options: Any) -> Any:

@@ -1,6 +1,8 @@
 """The command line: arguments in, text out. Commands import torch only once they run."""
 
 import argparse
+import atexit
+import gc
 import io
 import logging
 import os
@@ -29,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # Searching torch's million objects for cycles takes a second, while importing and at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     log = logging.getLogger("structlearn")
     log.setLevel(logging.INFO)
     log.addHandler(handler := _Notes())

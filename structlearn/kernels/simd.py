@@ -148,6 +148,20 @@ def store_first(_: Any, array: Any, index: Any, used: Any, lanes: Any) -> _Typed
     return types.none(array, index, types.int64, lanes), emit
 
 
+@_intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> _Typed:
+    """Start to fetch the cache line at `index`. An index out of bounds does no harm."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointer = _address(context, builder, signature, values, 1)
+        arguments = pointer, _I32(0), _I32(3), _I32(1)  # to read, into every level, as data
+        _call(
+            builder, "llvm.prefetch.p0", ir.VoidType(), ir.VectorType(ir.FloatType(), 1), *arguments
+        )
+
+    return types.none(array, index), emit
+
+
 def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
     """A function of two vectors, from `emit(builder, a, b)`."""
 

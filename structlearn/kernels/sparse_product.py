@@ -13,6 +13,8 @@ from structlearn.kernels import simd
 from structlearn.kernels.compiled import Array, as_array, kernel
 from structlearn.kernels.custom_ops import is_concrete
 
+_LOOKAHEAD = 48  # entries
+
 
 @dataclass(frozen=True, eq=False)
 class SparseRows:
@@ -125,6 +127,9 @@ def _scatter(starts: Array, columns: Array, values: Array, dense: Array, result:
     whole = width - width % simd.lane_count(dense)
     for row in range(len(dense)):
         for entry in range(starts[row], starts[row + 1]):
+            coming = columns[min(entry + _LOOKAHEAD, len(columns) - 1)]
+            simd.prefetch(result, (coming, 0))
+            simd.prefetch(result, (coming, width - 1))
             column, value = columns[entry], values[entry] if len(values) else 1.0
             for j in range(0, whole, simd.lane_count(dense)):
                 added = simd.splat(dense, value) * simd.load(dense, (row, j))

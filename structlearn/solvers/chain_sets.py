@@ -86,6 +86,7 @@ def _is_plain(model: LinearChain) -> bool:
         and not (model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model))
         and list(map(id, model.parameters())) == list(map(id, expected))
         and [p.shape for p in expected] in (shapes, shapes[:2])
+        and (model.num_features + labels + 2) * labels <= 2**32
         and all(p.requires_grad and p.is_cpu for p in expected)
         and {p.dtype for p in expected} in ({torch.float32}, {torch.float64})
     )

@@ -30,7 +30,7 @@ class ModelSets(WorkingSets):
         super().__init__(problem, C, np.int64)
         require_linear(problem)
         self._bounds = np.zeros(1, np.int64)  # where each entry's ψ lies in the next two
-        self._indices = np.empty(0, np.int32 if len(self.w) < 2**31 else np.int64)
+        self._indices = np.empty(0, np.uint32)
         self._values = np.empty(0, self.w.dtype)
         self._longest = 0
 

@@ -35,7 +35,7 @@ class Planes(NamedTuple):
 
     begins: Array
     ends: Array
-    indices: Array
+    indices: Array  # uint32, which spares each access a test for a negative index
     values: Array
 
 
@@ -58,7 +58,7 @@ def new_block(size: int, nonzeros: int) -> Block:
     slots = 64
     while slots < 2 * nonzeros:
         slots *= 2
-    indices, homes = np.empty(slots // 2, np.int64), np.empty(slots // 2, np.int64)
+    indices, homes = np.empty(slots // 2, np.uint32), np.empty(slots // 2, np.uint32)
     floats = np.zeros((3, size))
     table, members = np.full(slots, -1, np.int32), np.empty(size, np.int64)
     return Block(
@@ -69,10 +69,15 @@ def new_block(size: int, nonzeros: int) -> Block:
 @helper
 def violation(w: Array, planes: Planes, slot: int, offset: float) -> float:
     """offset − w·ψ, in float64."""
-    margin = 0.0
-    for place in range(planes.begins[slot], planes.ends[slot]):
-        margin += np.float64(planes.values[place]) * w[planes.indices[place]]
-    return offset - margin
+    indices = planes.indices[planes.begins[slot] : planes.ends[slot]]
+    values = planes.values[planes.begins[slot] : planes.ends[slot]]
+    even = odd = 0.0  # two sums, so that one addition need not wait for the last
+    for pair in range(len(indices) // 2):
+        even += np.float64(values[2 * pair]) * w[indices[2 * pair]]
+        odd += np.float64(values[2 * pair + 1]) * w[indices[2 * pair + 1]]
+    if len(indices) % 2:
+        even += np.float64(values[-1]) * w[indices[-1]]
+    return offset - (even + odd)
 
 
 @helper
@@ -109,7 +114,7 @@ def _difference(planes: Planes, gainer: int, loser: int, block: Block) -> int:
         mask = 2 * mask + 1
     for slot, sign in ((gainer, 1.0), (loser, -1.0)):
         for place in range(planes.begins[slot], planes.ends[slot]):
-            index = planes.indices[place]
+            index = np.int64(planes.indices[place])
             home = (index * 0x4F1BBCDCBFA53E0B >> 32) & mask
             while block.slots[home] >= 0 and block.indices[block.slots[home]] != index:
                 home = (home + 1) & mask

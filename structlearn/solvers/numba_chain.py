@@ -17,6 +17,8 @@ from structlearn.kernels.compiled import Array, helper, kernel
 from structlearn.solvers import numba_blocks as blocks
 from structlearn.solvers.numba_blocks import Block, Entries, Planes
 
+_LOOKAHEAD = 3  # positions
+
 
 class Corpus(NamedTuple):
     """n checked examples with N positions in all. w is [weight, transitions, start, end], flat."""
@@ -57,7 +59,7 @@ def new_planes(corpus: Corpus, w: Array, size: int) -> Planes:
     """Room for the ψ of `size` slots. Pages that are never written take no memory."""
     room = size * corpus.most_nonzeros
     begins, ends = np.zeros(size, np.int64), np.zeros(size, np.int64)
-    return Planes(begins, ends, np.empty(room, np.int64), np.empty(room, w.dtype))
+    return Planes(begins, ends, np.empty(room, np.uint32), np.empty(room, w.dtype))
 
 
 @helper
@@ -71,6 +73,15 @@ def _load_transitions(corpus: Corpus, w: Array, table: Array) -> None:
 
 
 @helper
+def _prefetch_rows(corpus: Corpus, w: Array, first: int, last: int) -> None:
+    """Ask for the weights of these positions' features, which lie all over memory."""
+    labels = corpus.num_labels
+    for entry in range(corpus.starts[first], corpus.starts[last]):
+        simd.prefetch(w, corpus.columns[entry] * labels)
+        simd.prefetch(w, corpus.columns[entry] * labels + labels - 1)
+
+
+@helper
 def _decode(
     corpus: Corpus, w: Array, example: int, with_cost: bool, search: Search, path: Array
 ) -> None:
@@ -81,7 +92,10 @@ def _decode(
         return
     lattice, zero, padding = search.lattice[:length], simd.splat(w, 0.0), simd.splat(w, -inf)
     scale = 1 / length if corpus.normalize else 1.0
+    _prefetch_rows(corpus, w, first, first + min(_LOOKAHEAD, length))
     for t in range(length):
+        if t + _LOOKAHEAD < length:
+            _prefetch_rows(corpus, w, first + t + _LOOKAHEAD, first + t + _LOOKAHEAD + 1)
         for j in range(0, lattice.shape[1], simd.lane_count(w)):
             scores = zero
             for entry in range(corpus.starts[first + t], corpus.starts[first + t + 1]):
@@ -110,6 +124,21 @@ def _put(planes: Planes, place: int, gaining: int, losing: int, value: float) ->
 
 
 @helper
+def _put_features(
+    corpus: Corpus, position: int, right: int, guess: int, planes: Planes, place: int
+) -> int:
+    """`_put` for each feature at a position, in a loop simple enough to be vectorised."""
+    begin, end = corpus.starts[position], corpus.starts[position + 1]
+    columns, weights = corpus.columns[begin:end], corpus.values[begin:end]
+    indices, values = planes.indices[place:], planes.values[place:]
+    for entry in range(len(columns)):
+        row, value = columns[entry] * corpus.num_labels, weights[entry] if len(weights) else 1.0
+        indices[2 * entry], values[2 * entry] = row + right, value
+        indices[2 * entry + 1], values[2 * entry + 1] = row + guess, -value
+    return place + 2 * len(columns)
+
+
+@helper
 def _write_plane(corpus: Corpus, example: int, path: Array, planes: Planes, slot: int) -> float:
     """Write ψ = φ(x, y*) − φ(x, path) after that of the slot before. Returns the path's cost."""
     first, labels = corpus.bounds[example], corpus.num_labels
@@ -125,10 +154,7 @@ def _write_plane(corpus: Corpus, example: int, path: Array, planes: Planes, slot
         if right == guess:
             continue
         cost += label_cost(corpus.costs, right, guess)
-        for entry in range(corpus.starts[first + t], corpus.starts[first + t + 1]):
-            row = corpus.columns[entry] * labels
-            value = corpus.values[entry] if len(corpus.values) else 1.0
-            place = _put(planes, place, row + right, row + guess, value)
+        place = _put_features(corpus, first + t, right, guess, planes, place)
         for side, position in ((0, 0), (1, last)):
             if corpus.boundary and t == position:
                 row = moves + (labels + side) * labels

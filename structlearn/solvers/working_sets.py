@@ -36,6 +36,8 @@ class WorkingSets(ABC):
     """For how many passes `FrankWolfe` keeps an entry that has no weight."""
 
     def __init__(self, problem: Problem, C: float, output_dtype: type) -> None:
+        if problem.weights.size > 2**32:
+            raise InputError("this solver takes at most 2³² weights; use solvers.Gradient")
         self.problem, self.count = problem, 0
         self.w = np.zeros(
             problem.weights.size, as_array(torch.empty(0, dtype=problem.weights.dtype)).dtype

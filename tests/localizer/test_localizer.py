@@ -1,5 +1,7 @@
 import copy
 import pickle
+import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -129,12 +131,15 @@ def test_a_checkpoint_goes_on_to_the_same_optimum(models, kind, tmp_path):
     assert resumed.result_.primal == pytest.approx(models[kind].result_.primal, rel=0.03)
 
 
-def test_ctrl_c_keeps_the_best_model_so_far(kind, monkeypatch):
+def test_ctrl_c_keeps_the_best_model_so_far(kind, monkeypatch, request):
     def count_pass(monitor):
         monitor.passes += 1
         if monitor.passes == 3:
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
 
+    # A shell starts background jobs with Ctrl-C ignored.
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     monkeypatch.setattr(Monitor, "count_pass", count_pass)
     localizer = sl.Localizer(tol=0, **options(kind))
     with pytest.raises(TrainingInterrupted):

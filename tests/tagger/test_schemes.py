@@ -49,7 +49,9 @@ def test_strict_entity_scores_are_seqevals(scheme, data):
 
 @given(sides("BIO"))
 def test_label_scores_are_scikit_learns(pair):
-    expected = precision_recall_fscore_support(*(list(itertools.chain(*side)) for side in pair))
+    expected = precision_recall_fscore_support(
+        *(list(itertools.chain(*side)) for side in pair), average=None
+    )
     found = sl.metrics.label_report(*pair).by_label.values()
     assert list(found) == [approx(row) for row in zip(*expected, strict=True)]
 

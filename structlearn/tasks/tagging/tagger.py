@@ -19,7 +19,7 @@ from structlearn.models.inference import Inputs
 from structlearn.models.linear_chain import LinearChain
 from structlearn.models.packed import Packed
 from structlearn.padding import PAD
-from structlearn.solvers.base import check_positive
+from structlearn.solvers.base import Solver, check_positive
 from structlearn.solvers.result import Check, Result
 from structlearn.solvers.weights import Weights
 from structlearn.structures.chain import Chain
@@ -36,6 +36,7 @@ from structlearn.tasks.tagging.token_features import (
 from structlearn.tasks.tagging.word_features import TEMPLATES, WORD_ALONE
 
 _DEFAULT_C = {"hinge": 0.1, "crf": 5.0}
+_DEFAULT_TOL, _LBFGS_PASSES = 0.2, 50  # going further did not raise the accuracy on dev files
 _MACHINE_PARAMS = ("device", "progress")  # these are not saved
 
 
@@ -51,7 +52,8 @@ class Tagger(Estimator):
         solver: "frank-wolfe" (the default), "cutting-plane", "one-slack", "perceptron", "lbfgs",
             "gradient", or "hmm" for a hidden Markov model of the words alone.
         loss: "hinge", "crf" or "perceptron". Either of `solver` and `loss` implies the other.
-        tol: the relative duality gap at which to stop.
+        tol: the relative duality gap at which to stop; 0.2 by default. If neither this nor
+            `max_passes` is given, L-BFGS makes at most 50 passes.
         max_passes, max_seconds, seed, progress: passed to the solver.
         scheme: "BIO", "IOB1", "BIOES" or "BILOU" if labels mark entities, None if they do not, or
             "auto" to tell from the labels. Predictions then always follow the scheme.
@@ -69,7 +71,7 @@ class Tagger(Estimator):
     _: KW_ONLY
     solver: str | None = None
     loss: str | None = None
-    tol: float = 0.1
+    tol: float | None = None
     max_passes: int | None = None
     max_seconds: float | None = None
     scheme: str | None = "auto"
@@ -141,9 +143,7 @@ class Tagger(Estimator):
             return self
 
         best = None if dev is None else _BestPass(model, features, label_set, *_paired(*dev))
-        C = _DEFAULT_C.get(str(loss)) if self.C is None else self.C
-        shared = {k: v for k, v in self.get_params().items() if k not in ("solver", "loss", "C")}
-        solver = make_solver(name, loss, C=C, callback=best, **shared)
+        solver = self._solver(name, loss, best)
 
         def finish(result: Result) -> None:
             if best is not None:
@@ -157,6 +157,21 @@ class Tagger(Estimator):
             finish(interrupt.result)
             raise
         return self
+
+    def _solver(self, name: str, loss: str | None, best: "_BestPass | None") -> Solver:
+        on_a_budget = name == "lbfgs" and self.tol is None and self.max_passes is None
+
+        def callback(check: Check) -> bool:
+            if best is not None:
+                best.consider(check)
+            return on_a_budget and check.passes >= _LBFGS_PASSES
+
+        settings = {k: v for k, v in self.get_params().items() if k not in ("solver", "loss")} | {
+            "C": _DEFAULT_C.get(str(loss)) if self.C is None else self.C,
+            "tol": _DEFAULT_TOL if self.tol is None else self.tol,
+            "callback": callback if best or on_a_budget else None,
+        }
+        return make_solver(name, loss, **settings)
 
     def _new_model(self, num_features: int, label_set: LabelSet, sparse_grad: bool) -> LinearChain:
         num_labels = len(label_set.labels)
@@ -230,7 +245,7 @@ class Tagger(Estimator):
 
 
 class _BestPass:
-    """A solver's callback that remembers the weights of the best score on held-out data."""
+    """Remembers the weights of the best score on held-out data, among those of each check."""
 
     def __init__(
         self,
@@ -245,7 +260,7 @@ class _BestPass:
         self._best: Tensor | None = None
         self._score, self._passes = -1.0, 0
 
-    def __call__(self, check: Check) -> None:
+    def consider(self, check: Check) -> None:
         score = _score(self._y, _decode(self._model, self._xs, self._label_set), self._label_set)
         if check.passes > 0 and score >= self._score:
             self._best, self._score, self._passes = (
