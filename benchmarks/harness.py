@@ -28,9 +28,10 @@ def describe_machine(*packages):
     return ", ".join([f"{processor}, {os.cpu_count()} cores", python, *versions])
 
 
-def time_calls(call, seconds=0.3, least=3):
+def time_calls(call, seconds=0.3, least=3, warm_up=True):
     """The duration of each of several calls, after one to warm up."""
-    call()
+    if warm_up:
+        call()
     durations = []
     while len(durations) < least or sum(durations) < seconds:
         begin = time.perf_counter()

@@ -1,8 +1,9 @@
 """The solvers on the OCR problem beside a NumPy baseline, their growth with n, and `yeast`."""
 
 import argparse
-import time
+import statistics
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from benchmarks.harness import (
     print_table,
     ratio,
     run_python,
+    time_calls,
 )
 from structlearn.solvers import CuttingPlane, FrankWolfe, Gradient, OneSlack
 
@@ -43,12 +45,11 @@ def ocr(plot):
     curves = {"NumPy baseline": [(row.seconds, row.passes, row.gap) for row in baseline]}
     runs = [(name, kind, {}, sl.models.LinearChain) for name, kind in DUAL.items()]
     runs += [("OneSlack, cache_size=10", OneSlack, {"cache_size": 10}, sl.models.LinearChain)]
-    runs += [(f"{name}, any model", DUAL[name], {}, GeneralChain) for name in list(DUAL)[:2]]
+    runs += [(f"{name}, any model", DUAL[name], {}, GeneralChain) for name in ["FrankWolfe"]]
     for name, kind, options, model_kind in runs:
         fit(kind(C, tol=0.5, **options), xs[:20], ys[:20], model_kind)  # loads the kernels
-        began = time.perf_counter()
-        fit(kind(C, tol=5e-3, **options), xs, ys, model_kind)
-        seconds = time.perf_counter() - began
+        to_half_a_percent = partial(fit, kind(C, tol=5e-3, **options), xs, ys, model_kind)
+        seconds = statistics.median(time_calls(to_half_a_percent, 3, least=1, warm_up=False))
         model, result = fit(kind(C, tol=1e-3, **options), xs, ys, model_kind)
         # Frank-Wolfe's checks are further passes of the oracle.
         searches = [

@@ -54,6 +54,11 @@ def helper(function: _Function) -> _Function:
     return cast(_Function, numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
+def inlined(function: _Function) -> _Function:
+    """Paste a function into the kernels that call it. Unlike a `helper`, it may return a view."""
+    return cast(_Function, numba.njit(inline="always")(function))
+
+
 def as_array(tensor: Tensor) -> Array:
     """A CPU tensor as a C-contiguous array, sharing its memory where it can."""
     return np.ascontiguousarray(tensor.numpy(force=True))

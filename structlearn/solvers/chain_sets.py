@@ -14,7 +14,7 @@ from structlearn.solvers import numba_blocks as blocks
 from structlearn.solvers import numba_chain
 from structlearn.solvers.model_sets import ModelSets
 from structlearn.solvers.monitor import Monitor
-from structlearn.solvers.numba_blocks import Block, Planes
+from structlearn.solvers.numba_blocks import Block
 from structlearn.solvers.numba_chain import Corpus
 from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import State
@@ -129,10 +129,10 @@ class ChainSets(WorkingSets):
 
     def search_and_step(self, monitor: Monitor) -> float:
         self.reserve(len(self.everyone), len(self._corpus.labels))
-        scratch, gap = self._scratch(), 0.0
+        block, gap = self._block(), 0.0
         for examples in in_pieces(monitor.random().permutation(self.everyone)):
             self.count, share = numba_chain.frank_wolfe_pass(
-                self._corpus, self.w, self.entries, *scratch, examples, self.owners, self.count
+                self._corpus, self.w, self.entries, block, examples, self.owners, self.count
             )
             gap += share
             if monitor.out_of_time():
@@ -144,22 +144,25 @@ class ChainSets(WorkingSets):
         slacks = self.visit(self.everyone, blocks.MEASURE)
         new = np.flatnonzero((violations > slacks + epsilon) & (self.entries.caps > 0))
         sizes = self.problem.lengths[new]
-        # Offsets are filled in by the first visit, before the entries have any weight.
-        self.append(new, sizes, paths[ranges(self._corpus.bounds[new], sizes)], np.zeros(len(new)))
+        self._add(new, paths[ranges(self._corpus.bounds[new], sizes)])
         return float((np.maximum(violations, slacks) * self.entries.caps).sum())
 
     def _adopt(self, owners: Array, sizes: Array, outputs: Array) -> None:
         fits = (sizes == self.problem.lengths[owners]).all()
         if not (fits and _are_allowed(outputs, sizes, self._corpus.barriers)):
             raise InputError("warm_start holds label sequences that this model does not allow")
-        self.append(owners, sizes, outputs, np.zeros(len(owners)))
+        self._add(owners, outputs.astype(np.int32))
+
+    def _add(self, owners: Array, paths: Array) -> None:
+        costs = numba_chain.path_costs(self._corpus, owners, paths)
+        self.append(owners, self.problem.lengths[owners], paths, costs)
 
     def visit(self, examples: Array, task: int, out: Array = blocks.NO_SUM) -> Array:
-        scratch = self._scratch()
-        return numba_chain.visit(self._corpus, self.w, self.entries, *scratch, examples, task, out)
+        return numba_chain.visit(
+            self._corpus, self.w, self.entries, self._block(), examples, task, out
+        )
 
-    def _scratch(self) -> tuple[Planes, Block]:
+    def _block(self) -> Block:
         """Room for the largest block, with its true output and one new one."""
         size = blocks.largest_set(self.entries, self.everyone) + 2
-        planes = numba_chain.new_planes(self._corpus, self.w, size)
-        return planes, blocks.new_block(size, 2 * self._corpus.most_nonzeros)
+        return blocks.new_block(size, self._corpus.most_nonzeros)

@@ -20,7 +20,7 @@ class FrankWolfe(DualSolver):
     pass is compiled.
 
     A check of the true duality gap takes an extra pass, so it is made when the steps suggest that
-    `tol` is met, and each time the passes have doubled. With a `callback`, every pass has one.
+    `tol` is met, and each time the passes have tripled. With a `callback`, every pass has one.
 
     Args:
         C: the weight of the summed losses.
@@ -47,7 +47,7 @@ class _FrankWolfeRun(Run):
     def advance(self, monitor: Monitor) -> None:
         # The steps' estimate of the gap is biased; the last check says by how much.
         bias = self._true_gap / self._estimate if 0 < self._estimate < inf else 1.0
-        due, last = max(2 * monitor.passes, 4), monitor.history[-1]
+        due, last = max(3 * monitor.passes, 4), monitor.history[-1]
         while True:
             self._estimate = self._sets.search_and_step(monitor)
             self._sets.prune(self._sets.patience)

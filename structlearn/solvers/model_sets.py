@@ -3,12 +3,14 @@
 A constraint's ψ costs a forward and a backward pass, so it is kept, as a sparse vector.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from structlearn.errors import InputError
-from structlearn.kernels.compiled import Array, as_array, kernel
+from structlearn.kernels.compiled import Array, as_array, helper, kernel
 from structlearn.models.packed import bounds_of
 from structlearn.solvers import numba_blocks as blocks
 from structlearn.solvers.linearity import require_agreement, require_linear
@@ -19,6 +21,13 @@ from structlearn.solvers.working_sets import WorkingSets, with_room
 
 # Steps without a search cost little beside a search through torch, so a pass ends with a few.
 _SWEEPS_PER_PASS = 5
+
+
+class _Rival(NamedTuple):
+    example: int
+    output: Tensor
+    violation: float | None = None  # these two are known if it comes from a search
+    cost: float | None = None
 
 
 class ModelSets(WorkingSets):
@@ -52,11 +61,9 @@ class ModelSets(WorkingSets):
         self.problem.weights.write(torch.from_numpy(self.w))
         return sum(loss for loss, _ in found)
 
-    def _search(
-        self, batch: Batch, epsilon: float
-    ) -> tuple[float, list[tuple[int, Tensor, float]]]:
-        """C times the batch's hinge, and each (example, output, violation) that is worth adding."""
-        rivals, violations, _ = (tensor.cpu() for tensor in self.problem.search(batch))
+    def _search(self, batch: Batch, epsilon: float) -> tuple[float, list[_Rival]]:
+        """C times the batch's hinge, and each output that is worth adding."""
+        rivals, violations, costs = (tensor.cpu() for tensor in self.problem.search(batch))
         losses, caps = self.visit(batch.indices, blocks.MEASURE), self.entries.caps[batch.indices]
         found = as_array(violations.double())
         new = []
@@ -66,22 +73,22 @@ class ModelSets(WorkingSets):
             # A known output's violation is in `losses` already, and with more digits.
             if not _holds(self.entries, example, as_array(output).ravel()):
                 if found[place] > losses[place] + epsilon:
-                    new.append((example, output, float(found[place])))
+                    new.append(_Rival(example, output, float(found[place]), float(costs[place])))
                 losses[place] = found[place]
         return float((losses * caps).sum()), new
 
-    def _add(self, rivals: list[tuple[int, Tensor, float]]) -> None:
-        """Add outputs with their ψ, and check each violation, unless NaN, against it."""
+    def _add(self, rivals: list[_Rival]) -> None:
+        """Add outputs with their ψ, and check each known violation against it."""
         if not rivals:
             return
         self.problem.weights.write(None)  # where the violation is the offset
         offsets = []
         self._bounds = with_room(self._bounds, self.count + len(rivals) + 1)
-        for entry, (example, output, violation) in enumerate(rivals, self.count):
-            indices, values, offset = self.problem.constraint(example, output)
+        for entry, (example, output, violation, cost) in enumerate(rivals, self.count):
+            indices, values, offset = self.problem.constraint(example, output, cost)
             if not np.isfinite(offset):
                 raise InputError(f"warm_start holds an output that example {example} forbids")
-            if not np.isnan(violation):
+            if violation is not None:
                 require_agreement(example, violation, offset, values * self.w[indices])
             begin = self._bounds[entry]
             end = self._bounds[entry + 1] = begin + len(indices)
@@ -92,9 +99,9 @@ class ModelSets(WorkingSets):
             self._indices[begin:end], self._values[begin:end] = indices, values
             self._longest = max(self._longest, len(indices))
             offsets.append(offset)
-        outputs = [as_array(output).ravel() for _, output, _ in rivals]
+        outputs = [as_array(rival.output).ravel() for rival in rivals]
         owners, sizes = (
-            np.array([rival[0] for rival in rivals]),
+            np.array([rival.example for rival in rivals]),
             np.array([len(y) for y in outputs]),
         )
         self.append(owners, sizes, np.concatenate(outputs), np.array(offsets))
@@ -102,7 +109,7 @@ class ModelSets(WorkingSets):
     def _adopt(self, owners: Array, sizes: Array, outputs: Array) -> None:
         shape = [-1, *self.problem.ys[0].shape[1:]] if self.problem.ys[0].dim() else []
         pieces = zip(owners.tolist(), torch.from_numpy(outputs).split(sizes.tolist()), strict=True)
-        self._add([(owner, piece.view(shape), np.nan) for owner, piece in pieces])
+        self._add([_Rival(owner, piece.view(shape)) for owner, piece in pieces])
 
     def prune(self, patience: int) -> Array:
         kept = super().prune(patience)
@@ -130,8 +137,29 @@ def _visit(
         for slot in range(1, size):
             entry = block.members[slot]
             begins[slot], ends[slot] = stored.begins[entry], stored.ends[entry]
-        results[place] = blocks.work_on(w, planes, entries, block, size, task, out)
+            if task >= 0:
+                blocks.add_to_sum(planes, slot, block.alphas[slot], task, out)
+        if task == blocks.MEASURE:
+            results[place] = _measure(w, planes, block, size)
+        for step in range(min(size - 1, blocks.STEPS_PER_VISIT) if task == blocks.IMPROVE else 0):
+            _measure(w, planes, block, size)
+            gainer, loser, gap = blocks.choose_pair(block, size)
+            results[place] = results[place] if step > 0 else gap
+            if gap <= blocks.SHARE_OF_GAP_LEFT * results[place]:
+                break
+            used = blocks.difference(planes, gainer, loser, block)
+            blocks.move(w, entries, block, gainer, loser, used)
     return results
+
+
+@helper
+def _measure(w: Array, planes: Planes, block: Block, size: int) -> float:
+    """Fill the block's violations, and return the largest."""
+    slack = 0.0
+    for slot in range(1, size):
+        block.violations[slot] = blocks.violation(w, planes, slot, block.offsets[slot])
+        slack = max(slack, block.violations[slot])
+    return slack
 
 
 @kernel

@@ -12,8 +12,12 @@ import numpy as np
 
 from structlearn.kernels.compiled import Array, helper, kernel
 
-_STEPS_PER_VISIT = 5
+# Solving a block exactly is wasted while the others still move. So a visit ends after this many
+# steps, or once the block's gap has fallen to this share.
+STEPS_PER_VISIT, SHARE_OF_GAP_LEFT = 3, 0.2
 
+# What a visit does in a block: return its slack ξ, or step and return its gap before the steps.
+# Any other task is an index of w, from which the block's Σ α ψ is added to a sum.
 MEASURE, IMPROVE = -1, -2
 NO_SUM = np.empty(0)
 
@@ -94,17 +98,7 @@ def open_block(entries: Entries, example: int, block: Block) -> int:
 
 
 @helper
-def measure(w: Array, planes: Planes, block: Block, size: int) -> float:
-    """Fill the block's violations, and return the largest: the example's slack ξ."""
-    slack = 0.0
-    for slot in range(1, size):
-        block.violations[slot] = violation(w, planes, slot, block.offsets[slot])
-        slack = max(slack, block.violations[slot])
-    return slack
-
-
-@helper
-def _difference(planes: Planes, gainer: int, loser: int, block: Block) -> int:
+def difference(planes: Planes, gainer: int, loser: int, block: Block) -> int:
     """Merge ψ[gainer] − ψ[loser] into the block's indices and values, and return their number."""
     nonzeros = (
         planes.ends[gainer] - planes.begins[gainer] + planes.ends[loser] - planes.begins[loser]
@@ -129,53 +123,44 @@ def _difference(planes: Planes, gainer: int, loser: int, block: Block) -> int:
 
 
 @helper
-def improve(w: Array, planes: Planes, entries: Entries, block: Block, size: int) -> float:
-    """Take a few steps in a measured block. Returns its share of the duality gap before them."""
-    alphas, violations, first_gap = block.alphas, block.violations, 0.0
-    for step in range(min(size - 1, _STEPS_PER_VISIT)):
-        if step > 0:
-            measure(w, planes, block, size)
-        gainer, loser, gap = 0, -1, 0.0
-        for slot in range(size):
-            if violations[slot] > violations[gainer]:
-                gainer = slot
-            if alphas[slot] > 0 and (loser < 0 or violations[slot] < violations[loser]):
-                loser = slot
-        for slot in range(size):
-            gap += alphas[slot] * (violations[gainer] - violations[slot])
-        first_gap = gap if step == 0 else first_gap
-        if gap <= 0.2 * first_gap or gap <= 0:
-            break
-        used, curvature = _difference(planes, gainer, loser, block), 0.0
-        for place in range(used):
-            curvature += block.values[place] ** 2
-        moved = min((violations[gainer] - violations[loser]) / curvature, alphas[loser])
-        alphas[gainer] += moved
-        alphas[loser] -= moved
-        for place in range(used):
-            w[block.indices[place]] += moved * block.values[place]
-    for slot in range(1, size):
-        entries.alphas[block.members[slot]] = alphas[slot]
-    return first_gap
+def choose_pair(block: Block, size: int) -> tuple[int, int, float]:
+    """The most violated slot, the least violated that has weight, and the block's duality gap."""
+    alphas, violations = block.alphas, block.violations
+    gainer, loser, gap = 0, -1, 0.0
+    for slot in range(size):
+        if violations[slot] > violations[gainer]:
+            gainer = slot
+        if alphas[slot] > 0 and (loser < 0 or violations[slot] < violations[loser]):
+            loser = slot
+    for slot in range(size):
+        gap += alphas[slot] * (violations[gainer] - violations[slot])
+    return gainer, loser, gap
 
 
 @helper
-def work_on(
-    w: Array, planes: Planes, entries: Entries, block: Block, size: int, task: int, out: Array
-) -> float:
-    """For the task `MEASURE` return an open block's slack; for `IMPROVE`, step and return its gap.
+def move(w: Array, entries: Entries, block: Block, gainer: int, loser: int, used: int) -> None:
+    """Move the best amount of weight, along the `used` values that `difference` has merged."""
+    curvature = 0.0
+    for place in range(used):
+        curvature += block.values[place] ** 2
+    moved = min(
+        (block.violations[gainer] - block.violations[loser]) / curvature, block.alphas[loser]
+    )
+    for slot, change in ((gainer, moved), (loser, -moved)):
+        block.alphas[slot] += change
+        if slot > 0:
+            entries.alphas[block.members[slot]] = block.alphas[slot]
+    for place in range(used):
+        w[block.indices[place]] += moved * block.values[place]
 
-    Any other task is an index of w: the block's Σ α ψ from there on is added to `out`.
-    """
-    if task < 0:
-        slack = measure(w, planes, block, size)
-        return improve(w, planes, entries, block, size) if task == IMPROVE else slack
-    for slot in range(1, size):
-        for place in range(planes.begins[slot], planes.ends[slot]):
-            index = planes.indices[place] - task
-            if 0 <= index < len(out):
-                out[index] += block.alphas[slot] * planes.values[place]
-    return 0.0
+
+@helper
+def add_to_sum(planes: Planes, slot: int, alpha: float, begin: int, out: Array) -> None:
+    """Add α ψ to `out`, which holds the part of w from index `begin`."""
+    for place in range(planes.begins[slot], planes.ends[slot]):
+        index = planes.indices[place] - begin
+        if 0 <= index < len(out):
+            out[index] += alpha * planes.values[place]
 
 
 @kernel

@@ -1,7 +1,7 @@
 """The solvers' inner loops, compiled for `LinearChain`.
 
-Only outputs are stored. A constraint's ψ is written out again from the features whenever its
-example is visited, which touches only the positions that the output gets wrong.
+Only outputs are stored. A difference of two outputs' φ is written out from the features when it is
+needed, which touches only the positions where they differ.
 """
 
 from math import inf
@@ -13,7 +13,7 @@ from structlearn.errors import InputError
 from structlearn.kernels import simd
 from structlearn.kernels.chain.numba_paths import label_cost
 from structlearn.kernels.chain.numba_viterbi import add_costs, best_path
-from structlearn.kernels.compiled import Array, helper, kernel
+from structlearn.kernels.compiled import Array, helper, inlined, kernel
 from structlearn.solvers import numba_blocks as blocks
 from structlearn.solvers.numba_blocks import Block, Entries, Planes
 
@@ -41,6 +41,7 @@ class Corpus(NamedTuple):
 class Search(NamedTuple):
     """Scratch space for Viterbi."""
 
+    emissions: Array
     lattice: Array
     table: Array
     arriving: Array
@@ -50,16 +51,18 @@ class Search(NamedTuple):
 def new_search(corpus: Corpus, w: Array) -> Search:
     """Scratch space for any example of the corpus."""
     width = simd.padded(corpus.num_labels, w)
-    lattice = np.empty((corpus.longest, width), w.dtype)
-    return Search(lattice, np.empty((corpus.num_labels, width), w.dtype), np.empty(width, w.dtype))
+    rows, table = (
+        np.empty((2, corpus.longest, width), w.dtype),
+        np.empty((corpus.num_labels, width), w.dtype),
+    )
+    return Search(rows[0], rows[1], table, np.empty(width, w.dtype))
 
 
 @kernel
-def new_planes(corpus: Corpus, w: Array, size: int) -> Planes:
-    """Room for the ψ of `size` slots. Pages that are never written take no memory."""
-    room = size * corpus.most_nonzeros
-    begins, ends = np.zeros(size, np.int64), np.zeros(size, np.int64)
-    return Planes(begins, ends, np.empty(room, np.uint32), np.empty(room, w.dtype))
+def new_planes(corpus: Corpus, w: Array) -> Planes:
+    """Room for one vector, in slot 1. Slot 0 stays empty."""
+    bounds, room = np.zeros((2, 2), np.int64), corpus.most_nonzeros
+    return Planes(bounds[0], bounds[1], np.empty(room, np.uint32), np.empty(room, w.dtype))
 
 
 @helper
@@ -82,6 +85,25 @@ def _prefetch_rows(corpus: Corpus, w: Array, first: int, last: int) -> None:
 
 
 @helper
+def _emit(corpus: Corpus, w: Array, position: int, out: Array) -> None:
+    """Fill a padded row with the emissions at a position."""
+    labels, zero = corpus.num_labels, simd.splat(w, 0.0)
+    begin, end = corpus.starts[position], corpus.starts[position + 1]
+    columns, values = corpus.columns[begin:end], corpus.values[begin:end]
+    lanes = simd.lane_count(w)
+    for j in range(0, len(out), 2 * lanes):  # two sums at a time hide the latency of each
+        low = high = zero
+        for entry in range(len(columns)):
+            row = columns[entry] * labels + j
+            value = simd.splat(w, values[entry] if len(values) else 1.0)
+            low = simd.multiply_add(value, simd.load_first(w, row, labels - j, zero), low)
+            rest = simd.load_first(w, row + lanes, labels - j - lanes, zero)
+            high = simd.multiply_add(value, rest, high)
+        simd.store(out, j, low)
+        simd.store_first(out, j + lanes, len(out) - j - lanes, high)
+
+
+@helper
 def _decode(
     corpus: Corpus, w: Array, example: int, with_cost: bool, search: Search, path: Array
 ) -> None:
@@ -90,20 +112,15 @@ def _decode(
     length = corpus.bounds[example + 1] - first
     if length == 0:
         return
-    lattice, zero, padding = search.lattice[:length], simd.splat(w, 0.0), simd.splat(w, -inf)
-    scale = 1 / length if corpus.normalize else 1.0
+    lattice, scale = search.lattice[:length], 1 / length if corpus.normalize else 1.0
     _prefetch_rows(corpus, w, first, first + min(_LOOKAHEAD, length))
     for t in range(length):
         if t + _LOOKAHEAD < length:
             _prefetch_rows(corpus, w, first + t + _LOOKAHEAD, first + t + _LOOKAHEAD + 1)
+        _emit(corpus, w, first + t, search.emissions[t])
         for j in range(0, lattice.shape[1], simd.lane_count(w)):
-            scores = zero
-            for entry in range(corpus.starts[first + t], corpus.starts[first + t + 1]):
-                row = simd.load_first(w, corpus.columns[entry] * labels + j, labels - j, zero)
-                value = corpus.values[entry] if len(corpus.values) else 1.0
-                scores = simd.multiply_add(simd.splat(w, value), row, scores)
-            simd.store(lattice, (t, j), padding)
-            simd.store_first(lattice, (t, j), labels - j, scores)
+            scores = simd.load_first(search.emissions, (t, j), labels - j, simd.splat(w, -inf))
+            simd.store(lattice, (t, j), scores)
         if with_cost:
             add_costs(lattice[t], labels, corpus.labels[first + t], corpus.costs, scale)
     for side, t in ((0, 0), (1, length - 1)):
@@ -138,42 +155,114 @@ def _put_features(
     return place + 2 * len(columns)
 
 
+@inlined
+def _truth(corpus: Corpus, example: int) -> Array:
+    return corpus.labels[corpus.bounds[example] : corpus.bounds[example + 1]]
+
+
 @helper
-def _write_plane(corpus: Corpus, example: int, path: Array, planes: Planes, slot: int) -> float:
-    """Write ψ = φ(x, y*) − φ(x, path) after that of the slot before. Returns the path's cost."""
-    first, labels = corpus.bounds[example], corpus.num_labels
-    truth = corpus.labels[first : corpus.bounds[example + 1]]
-    moves, last = corpus.num_features * labels, len(truth) - 1
-    place, cost = planes.ends[slot - 1], 0.0
-    planes.begins[slot] = place
-    for t in range(len(truth)):
-        right, guess = truth[t], path[t]
-        if t > 0 and (right != guess or truth[t - 1] != path[t - 1]):
-            gaining, losing = truth[t - 1] * labels + right, path[t - 1] * labels + guess
+def _write_difference(
+    corpus: Corpus, example: int, plus: Array, minus: Array, planes: Planes
+) -> None:
+    """Write φ(x, plus) − φ(x, minus) into slot 1."""
+    first, labels, place = corpus.bounds[example], corpus.num_labels, 0
+    moves = corpus.num_features * labels
+    for t in range(len(plus)):
+        if t > 0 and (plus[t] != minus[t] or plus[t - 1] != minus[t - 1]):
+            gaining, losing = plus[t - 1] * labels + plus[t], minus[t - 1] * labels + minus[t]
             place = _put(planes, place, moves + gaining, moves + losing, 1.0)
-        if right == guess:
+        if plus[t] == minus[t]:
             continue
-        cost += label_cost(corpus.costs, right, guess)
-        place = _put_features(corpus, first + t, right, guess, planes, place)
-        for side, position in ((0, 0), (1, last)):
+        place = _put_features(corpus, first + t, plus[t], minus[t], planes, place)
+        for side, position in ((0, 0), (1, len(plus) - 1)):
             if corpus.boundary and t == position:
                 row = moves + (labels + side) * labels
-                place = _put(planes, place, row + right, row + guess, 1.0)
-    planes.ends[slot] = place
+                place = _put(planes, place, row + plus[t], row + minus[t], 1.0)
+    planes.ends[1] = place
+
+
+@helper
+def _cost(corpus: Corpus, truth: Array, path: Array) -> float:
+    cost = 0.0
+    for t in range(len(truth)):
+        cost += label_cost(corpus.costs, truth[t], path[t])
     return cost / len(truth) if corpus.normalize and len(truth) else cost
 
 
 @helper
-def _open(corpus: Corpus, entries: Entries, example: int, planes: Planes, block: Block) -> int:
-    """`blocks.open_block`, with each entry's ψ written out and its offset, the cost, noted."""
-    size = blocks.open_block(entries, example, block)
+def _lead(corpus: Corpus, w: Array, emissions: Array, truth: Array, path: Array) -> float:
+    """F(path) − F(truth), from the `emissions` at the positions where they differ."""
+    labels, lead = corpus.num_labels, 0.0
+    moves = w[corpus.num_features * labels :]
+    for t in range(len(truth)):
+        if t > 0 and (truth[t] != path[t] or truth[t - 1] != path[t - 1]):
+            lead += moves[path[t - 1] * labels + path[t]] - moves[truth[t - 1] * labels + truth[t]]
+        if truth[t] != path[t]:
+            lead += emissions[t, path[t]] - emissions[t, truth[t]]
+    for side, t in ((0, 0), (1, len(truth) - 1)):
+        if corpus.boundary and len(truth):
+            lead += (
+                moves[(labels + side) * labels + path[t]]
+                - moves[(labels + side) * labels + truth[t]]
+            )
+    return lead
+
+
+@inlined
+def _path(entries: Entries, block: Block, slot: int, truth: Array) -> Array:
+    entry = block.members[slot]
+    return entries.outputs[entries.bounds[entry] : entries.bounds[entry + 1]] if slot else truth
+
+
+@helper
+def _measure(
+    corpus: Corpus,
+    w: Array,
+    entries: Entries,
+    example: int,
+    block: Block,
+    size: int,
+    emissions: Array,
+    stale: bool,
+) -> float:
+    """Fill the block's violations, and return the largest. If `stale`, redo emissions first."""
+    truth, slack = _truth(corpus, example), 0.0
+    for t in range(len(truth) if stale else 0):
+        for slot in range(1, size):
+            if entries.outputs[entries.bounds[block.members[slot]] + t] != truth[t]:
+                _emit(corpus, w, corpus.bounds[example] + t, emissions[t])
+                break
     for slot in range(1, size):
-        entry = block.members[slot]
-        path = entries.outputs[entries.bounds[entry] : entries.bounds[entry + 1]]
-        block.offsets[slot] = entries.offsets[entry] = _write_plane(
-            corpus, example, path, planes, slot
-        )
-    return size
+        lead = _lead(corpus, w, emissions, truth, _path(entries, block, slot, truth))
+        block.violations[slot] = block.offsets[slot] + lead
+        slack = max(slack, block.violations[slot])
+    return slack
+
+
+@helper
+def _improve(
+    corpus: Corpus,
+    w: Array,
+    entries: Entries,
+    example: int,
+    block: Block,
+    size: int,
+    emissions: Array,
+    planes: Planes,
+) -> float:
+    """Take a few steps in a measured block. Returns its gap before them."""
+    truth, first_gap = _truth(corpus, example), 0.0
+    for step in range(min(size - 1, blocks.STEPS_PER_VISIT)):
+        if step > 0:
+            _measure(corpus, w, entries, example, block, size, emissions, True)
+        gainer, loser, gap = blocks.choose_pair(block, size)
+        first_gap = first_gap if step > 0 else gap
+        if gap <= blocks.SHARE_OF_GAP_LEFT * first_gap:
+            break
+        plus, minus = _path(entries, block, loser, truth), _path(entries, block, gainer, truth)
+        _write_difference(corpus, example, plus, minus, planes)
+        blocks.move(w, entries, block, gainer, loser, blocks.difference(planes, 1, 0, block))
+    return first_gap
 
 
 @kernel
@@ -187,32 +276,52 @@ def search_rows(
     violations: Array,
 ) -> None:
     """Fill the best `paths` (N,) and their `violations` (n,) for examples `first` to `last`."""
-    search, planes = new_search(corpus, w), new_planes(corpus, w, 2)
+    search, planes = new_search(corpus, w), new_planes(corpus, w)
     _load_transitions(corpus, w, search.table)
     for example in range(first, last):
-        path = paths[corpus.bounds[example] : corpus.bounds[example + 1]]
+        truth, path = (
+            _truth(corpus, example),
+            paths[corpus.bounds[example] : corpus.bounds[example + 1]],
+        )
         _decode(corpus, w, example, with_cost, search, path)
-        cost = _write_plane(corpus, example, path, planes, 1)
-        violations[example] = blocks.violation(w, planes, 1, cost if with_cost else 0.0)
+        _write_difference(corpus, example, truth, path, planes)
+        violations[example] = blocks.violation(w, planes, 1, with_cost * _cost(corpus, truth, path))
 
 
 @kernel
 def visit(
-    corpus: Corpus,
-    w: Array,
-    entries: Entries,
-    planes: Planes,
-    block: Block,
-    examples: Array,
-    task: int,
-    out: Array,
+    corpus: Corpus, w: Array, entries: Entries, block: Block, examples: Array, task: int, out: Array
 ) -> Array:
-    """Do `task` in each example's block; see `blocks.work_on`."""
-    results = np.zeros(len(examples))
+    """Do a `task` of `blocks` for each example. All but the steps are exact to float64."""
+    results, planes, emissions = (
+        np.zeros(len(examples)),
+        new_planes(corpus, w),
+        new_search(corpus, w).emissions,
+    )
     for place, example in enumerate(examples):
-        size = _open(corpus, entries, example, planes, block)
-        results[place] = blocks.work_on(w, planes, entries, block, size, task, out)
+        size, truth = blocks.open_block(entries, example, block), _truth(corpus, example)
+        if task == blocks.IMPROVE:
+            _measure(corpus, w, entries, example, block, size, emissions, True)
+            results[place] = _improve(corpus, w, entries, example, block, size, emissions, planes)
+            continue
+        for slot in range(1, size):
+            _write_difference(corpus, example, truth, _path(entries, block, slot, truth), planes)
+            if task == blocks.MEASURE:
+                violation = blocks.violation(w, planes, 1, block.offsets[slot])
+                results[place] = max(results[place], violation)
+            else:
+                blocks.add_to_sum(planes, 1, block.alphas[slot], task, out)
     return results
+
+
+@kernel
+def path_costs(corpus: Corpus, owners: Array, paths: Array) -> Array:
+    """The cost of each of the joined `paths`, which belong to the examples `owners`."""
+    costs, begin = np.empty(len(owners)), 0
+    for place, example in enumerate(owners):
+        truth = _truth(corpus, example)
+        costs[place], begin = _cost(corpus, truth, paths[begin:]), begin + len(truth)
+    return costs
 
 
 @kernel
@@ -220,31 +329,47 @@ def frank_wolfe_pass(
     corpus: Corpus,
     w: Array,
     entries: Entries,
-    planes: Planes,
     block: Block,
     examples: Array,
     owners: Array,
     count: int,
 ) -> tuple[int, float]:
     """Search, add and step for each example. Returns the new count of entries, and the gap."""
-    search, gap = new_search(corpus, w), 0.0
+    search, planes, gap = new_search(corpus, w), new_planes(corpus, w), 0.0
     for example in examples:
-        begin = entries.bounds[count]
-        end = begin + corpus.bounds[example + 1] - corpus.bounds[example]
-        path = entries.outputs[begin:end]
-        _load_transitions(corpus, w, search.table)
-        _decode(corpus, w, example, True, search, path)
-        size = _open(corpus, entries, example, planes, block)
-        slack = blocks.measure(w, planes, block, size)
-        cost = _write_plane(corpus, example, path, planes, size)
-        block.violations[size] = blocks.violation(w, planes, size, cost)
-        if block.violations[size] > slack:  # so the path is not in the working set yet
-            block.members[size], block.offsets[size], block.alphas[size] = count, cost, 0.0
-            owners[count], entries.offsets[count], entries.bounds[count + 1] = example, cost, end
-            entries.links[count], entries.heads[example] = entries.heads[example], count
-            size, count = size + 1, count + 1
-        gap += blocks.improve(w, planes, entries, block, size)
+        size = _search_and_add(corpus, w, entries, example, block, search, count)
+        if entries.heads[example] == count:
+            owners[count], count = example, count + 1
+        gap += _improve(corpus, w, entries, example, block, size, search.emissions, planes)
     return count, gap
+
+
+@helper
+def _search_and_add(
+    corpus: Corpus,
+    w: Array,
+    entries: Entries,
+    example: int,
+    block: Block,
+    search: Search,
+    free: int,
+) -> int:
+    """Open and measure a block, with the most violated path as entry `free` if that is new."""
+    truth = _truth(corpus, example)
+    end = entries.bounds[free] + len(truth)
+    path = entries.outputs[entries.bounds[free] : end]
+    _load_transitions(corpus, w, search.table)
+    _decode(corpus, w, example, True, search, path)
+    size = blocks.open_block(entries, example, block)
+    slack = _measure(corpus, w, entries, example, block, size, search.emissions, False)
+    cost = _cost(corpus, truth, path)
+    block.violations[size] = cost + _lead(corpus, w, search.emissions, truth, path)
+    if block.violations[size] <= slack:
+        return size
+    block.members[size], block.offsets[size], block.alphas[size] = free, cost, 0.0
+    entries.offsets[free], entries.alphas[free], entries.bounds[free + 1] = cost, 0.0, end
+    entries.links[free], entries.heads[example] = entries.heads[example], free
+    return size + 1
 
 
 @kernel
@@ -252,13 +377,13 @@ def perceptron_pass(
     corpus: Corpus, w: Array, lag: Array, examples: Array, sample_weight: Array, visits: int
 ) -> int:
     """Update `w` on each mistake, and `lag` as `Perceptron` describes. Returns their number."""
-    search, planes = new_search(corpus, w), new_planes(corpus, w, 2)
+    search, planes = new_search(corpus, w), new_planes(corpus, w)
     path, mistakes, stale = np.empty(corpus.longest, np.int32), 0, True
     for visit_number, example in enumerate(examples, visits):
         if stale:
             _load_transitions(corpus, w, search.table)
         _decode(corpus, w, example, False, search, path)
-        _write_plane(corpus, example, path, planes, 1)
+        _write_difference(corpus, example, _truth(corpus, example), path, planes)
         stale = False
         for t in range(corpus.bounds[example + 1] - corpus.bounds[example]):
             stale |= path[t] != corpus.labels[corpus.bounds[example] + t]

@@ -159,19 +159,25 @@ class Problem:
         """A row of a batch's outputs, cut to the shape that example `index` has alone."""
         return trim(padded, int(self.lengths[index]))
 
-    def constraint(self, index: int, output: Tensor) -> tuple[Array, Array, float]:
-        """One example's ψ = φ(x, y*) − φ(x, y), sparse, and its violation at present."""
+    def constraint(
+        self, index: int, output: Tensor, cost: float | None = None
+    ) -> tuple[Array, Array, float]:
+        """One example's ψ = φ(x, y*) − φ(x, y), sparse, and its violation at present.
+
+        An output that comes with its `cost` is from `search`, and is not checked again.
+        """
         rival = output[None].to(self.device)
 
-        def question(s: Structure, y: Tensor) -> tuple[Tensor, Tensor]:
-            return s.score(y) - s.score(rival), s.cost(y, rival).detach()
+        def question(s: Structure, y: Tensor) -> tuple[Tensor, float]:
+            known = s.cost(y, rival).item() if cost is None else cost
+            return s._lead(y, rival), known
 
         with torch.enable_grad():
-            margin, cost = self.ask(self.batch(np.array([index])), question)
+            margin, known = self.ask(self.batch(np.array([index])), question)
             indices, values = self.weights.sparse_gradient(margin.sum())
         if not np.isfinite(values).all():
             raise InputError(f"example {index}: its features hold NaN or infinity")
-        return indices, values, float(cost - margin.detach().double())
+        return indices, values, known - margin.item()
 
     def total_loss(self, loss: str, gradient: Tensor | None = None) -> float:
         """Σ sample_weight · loss over all ranks. Its gradient replaces `gradient` (D,) if given."""

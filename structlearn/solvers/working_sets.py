@@ -67,7 +67,7 @@ class WorkingSets(ABC):
 
     @abstractmethod
     def visit(self, examples: Array, task: int, out: Array = NO_SUM) -> Array:
-        """Do a task of `numba_blocks.work_on` for each of `examples`, and return the results."""
+        """Do a task of `numba_blocks` for each of `examples`, and return the results."""
 
     @abstractmethod
     def _adopt(self, owners: Array, sizes: Array, outputs: Array) -> None:

@@ -70,6 +70,10 @@ class Structure(ABC):
         """The B outputs in `y`, each without its padding."""
         return [trim(output) for output in y]
 
+    def _lead(self, y: Tensor, other: Tensor) -> Tensor:
+        """F(y) − F(other), (B,), for outputs that are known to be sound."""
+        return self.score(y) - self.score(other)
+
     # The losses, each (B,). A structure overrides these where it can fuse the steps.
 
     def _margin_loss(self, y_true: Tensor, with_cost: bool) -> Tensor:

@@ -33,7 +33,7 @@ class BuiltinStructure(Structure):
     def __init_subclass__(cls) -> None:
         # The fused losses call no public method, so they would ignore a user's version of one.
         if vars(cls).keys() & {*Structure.__abstractmethods__, "log_partition"}:
-            for name in ("_margin_loss", "_likelihood_loss", "_partial_likelihood_loss"):
+            for name in ("_lead", "_margin_loss", "_likelihood_loss", "_partial_likelihood_loss"):
                 setattr(cls, name, getattr(Structure, name))
         if "cost" in vars(cls) and "loss_augmented_argmax" not in vars(cls):
             setattr(cls, "loss_augmented_argmax", _search_for_another_cost)  # noqa: B010
@@ -126,6 +126,10 @@ class BuiltinStructure(Structure):
         outputs, found = self._topk(k)
         scores = self._score(outputs).where(found.isfinite(), found.detach())
         return self._checked(outputs), scores.to(self._dtype())
+
+    def _lead(self, y: Tensor, other: Tensor) -> Tensor:
+        first, second = self._score(torch.stack([y, other]))
+        return first - second
 
     def _margin_loss(self, y_true: Tensor, with_cost: bool) -> Tensor:
         y_true = self._output(y_true, "y")
