@@ -25,7 +25,7 @@ from benchmarks.harness import (
 )
 from structlearn.solvers import CuttingPlane, FrankWolfe, Gradient, OneSlack
 
-C, OPTIMUM = 0.1, 246.154  # a lower bound from pystruct, for the solver that has none of its own
+C, OPTIMUM = 0.1, 246.154  # a known lower bound, for the solver that has none of its own
 DUAL = {"FrankWolfe": FrankWolfe, "CuttingPlane": CuttingPlane, "OneSlack": OneSlack}
 
 
