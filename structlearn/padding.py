@@ -16,7 +16,7 @@ PAD: Final = -100
 def as_tensor(values: Any) -> Tensor:
     """`torch.as_tensor`, which also takes an array that is reversed or read-only."""
     if isinstance(values, np.ndarray):
-        return torch.from_numpy(np.require(values, requirements="CW"))
+        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
     return values if isinstance(values, Tensor) else torch.as_tensor(values)
 
 

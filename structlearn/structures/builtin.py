@@ -128,8 +128,8 @@ class BuiltinStructure(Structure):
         return self._checked(outputs), scores.to(self._dtype())
 
     def _lead(self, y: Tensor, other: Tensor) -> Tensor:
-        first, second = self._score(torch.stack([y, other]))
-        return first - second
+        scores = self._score(torch.stack([y, other]))
+        return scores[0] - scores[1]
 
     def _margin_loss(self, y_true: Tensor, with_cost: bool) -> Tensor:
         y_true = self._output(y_true, "y")

@@ -99,7 +99,8 @@ class Tagger(Estimator):
     def transitions_(self) -> Tensor:
         """The score of each move, (K, K) as [previous, next]; `-inf` if the scheme forbids it."""
         self._check_fitted()
-        return self.model_([]).transitions.detach().cpu().clone()
+        chain: Chain = self.model_([])
+        return chain.transitions.detach().cpu().clone()
 
     def fit(
         self,
