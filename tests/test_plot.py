@@ -30,6 +30,7 @@ CALLS = {
 
 @pytest.fixture(autouse=True)
 def _figures():
+    plt.close("all")  # those of other tests
     plt.switch_backend("agg")
     yield
     plt.close("all")

@@ -31,9 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    # Searching torch's million objects for cycles takes a second, while importing and at exit.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    _collect_garbage_rarely()
     log = logging.getLogger("structlearn")
     log.setLevel(logging.INFO)
     log.addHandler(handler := _Notes())
@@ -54,6 +52,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     finally:
         log.removeHandler(handler)
+
+
+def _collect_garbage_rarely() -> None:
+    """Searching torch's million objects for cycles takes a second, while importing and at exit."""
+
+    def skip_the_last_search() -> None:
+        if "triton" not in sys.modules:  # it would report its uncollected objects as leaks
+            gc.freeze()
+
+    gc.set_threshold(100_000)
+    atexit.register(skip_the_last_search)
 
 
 class _Notes(logging.Handler):

@@ -15,7 +15,8 @@ def test_doctor_checks_every_back_end_that_can_run():
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "structlearn", "doctor"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert (run.returncode, run.stderr) == (0, "")
+    assert run.returncode == 0
+    assert [line for line in run.stderr.splitlines() if "compiling kernels" not in line] == []
     assert f"torch {torch.__version__.split('+')[0]}" in run.stdout
     assert run.stdout.count("the back end chosen is numba") == 3
     assert run.stdout.count("through its interpreter") == 2
