@@ -60,7 +60,7 @@ def as_corpus(problem: Problem) -> Corpus | None:
     nonzeros = 2 * (np.diff(starts[packed.bounds]) + packed.lengths + 2)
     return Corpus(
         packed.bounds,
-        labels.astype(np.int32),
+        labels,
         starts,
         columns,
         values,
@@ -124,7 +124,7 @@ class ChainSets(WorkingSets):
     patience = 0
 
     def __init__(self, problem: Problem, C: float, corpus: Corpus) -> None:
-        super().__init__(problem, C, np.int32)
+        super().__init__(problem, C)
         self._corpus = corpus
 
     def search_and_step(self, monitor: Monitor) -> float:
@@ -151,7 +151,7 @@ class ChainSets(WorkingSets):
         fits = (sizes == self.problem.lengths[owners]).all()
         if not (fits and _are_allowed(outputs, sizes, self._corpus.barriers)):
             raise InputError("warm_start holds label sequences that this model does not allow")
-        self._add(owners, outputs.astype(np.int32))
+        self._add(owners, outputs)
 
     def _add(self, owners: Array, paths: Array) -> None:
         costs = numba_chain.path_costs(self._corpus, owners, paths)

@@ -36,7 +36,7 @@ class ModelSets(WorkingSets):
     patience = 3
 
     def __init__(self, problem: Problem, C: float) -> None:
-        super().__init__(problem, C, np.int64)
+        super().__init__(problem, C)
         require_linear(problem)
         self._bounds = np.zeros(1, np.int64)  # where each entry's ψ lies in the next two
         self._indices = np.empty(0, np.uint32)

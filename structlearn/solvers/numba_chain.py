@@ -24,7 +24,7 @@ class Corpus(NamedTuple):
     """n checked examples with N positions in all. w is [weight, transitions, start, end], flat."""
 
     bounds: Array  # (n + 1,) each example's positions
-    labels: Array  # (N,) int32
+    labels: Array  # (N,)
     starts: Array  # (N + 1,) each position's features
     columns: Array
     values: Array  # empty if all are 1
@@ -337,39 +337,23 @@ def frank_wolfe_pass(
     """Search, add and step for each example. Returns the new count of entries, and the gap."""
     search, planes, gap = new_search(corpus, w), new_planes(corpus, w), 0.0
     for example in examples:
-        size = _search_and_add(corpus, w, entries, example, block, search, count)
-        if entries.heads[example] == count:
-            owners[count], count = example, count + 1
+        truth = _truth(corpus, example)
+        end = entries.bounds[count] + len(truth)
+        path = entries.outputs[entries.bounds[count] : end]  # the next entry's, should it be kept
+        _load_transitions(corpus, w, search.table)
+        _decode(corpus, w, example, True, search, path)
+        size = blocks.open_block(entries, example, block)
+        slack = _measure(corpus, w, entries, example, block, size, search.emissions, False)
+        cost = _cost(corpus, truth, path)
+        block.violations[size] = cost + _lead(corpus, w, search.emissions, truth, path)
+        if block.violations[size] > slack:
+            block.members[size], block.offsets[size], block.alphas[size] = count, cost, 0.0
+            entries.offsets[count], entries.alphas[count] = cost, 0.0
+            entries.bounds[count + 1], owners[count] = end, example
+            entries.links[count], entries.heads[example] = entries.heads[example], count
+            size, count = size + 1, count + 1
         gap += _improve(corpus, w, entries, example, block, size, search.emissions, planes)
     return count, gap
-
-
-@helper
-def _search_and_add(
-    corpus: Corpus,
-    w: Array,
-    entries: Entries,
-    example: int,
-    block: Block,
-    search: Search,
-    free: int,
-) -> int:
-    """Open and measure a block, with the most violated path as entry `free` if that is new."""
-    truth = _truth(corpus, example)
-    end = entries.bounds[free] + len(truth)
-    path = entries.outputs[entries.bounds[free] : end]
-    _load_transitions(corpus, w, search.table)
-    _decode(corpus, w, example, True, search, path)
-    size = blocks.open_block(entries, example, block)
-    slack = _measure(corpus, w, entries, example, block, size, search.emissions, False)
-    cost = _cost(corpus, truth, path)
-    block.violations[size] = cost + _lead(corpus, w, search.emissions, truth, path)
-    if block.violations[size] <= slack:
-        return size
-    block.members[size], block.offsets[size], block.alphas[size] = free, cost, 0.0
-    entries.offsets[free], entries.alphas[free], entries.bounds[free + 1] = cost, 0.0, end
-    entries.links[free], entries.heads[example] = entries.heads[example], free
-    return size + 1
 
 
 @kernel
@@ -378,7 +362,7 @@ def perceptron_pass(
 ) -> int:
     """Update `w` on each mistake, and `lag` as `Perceptron` describes. Returns their number."""
     search, planes = new_search(corpus, w), new_planes(corpus, w)
-    path, mistakes, stale = np.empty(corpus.longest, np.int32), 0, True
+    path, mistakes, stale = np.empty(corpus.longest, np.int64), 0, True
     for visit_number, example in enumerate(examples, visits):
         if stale:
             _load_transitions(corpus, w, search.table)

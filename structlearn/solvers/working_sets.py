@@ -35,7 +35,7 @@ class WorkingSets(ABC):
     patience: int
     """For how many passes `FrankWolfe` keeps an entry that has no weight."""
 
-    def __init__(self, problem: Problem, C: float, output_dtype: type) -> None:
+    def __init__(self, problem: Problem, C: float) -> None:
         if problem.weights.size > 2**32:
             raise InputError("this solver takes at most 2³² weights; use solvers.Gradient")
         self.problem, self.count = problem, 0
@@ -51,7 +51,7 @@ class WorkingSets(ABC):
             alphas=np.empty(0),
             offsets=np.empty(0),
             bounds=np.zeros(1, np.int64),
-            outputs=np.empty(0, output_dtype),
+            outputs=np.empty(0, np.int64),
         )
 
     @abstractmethod

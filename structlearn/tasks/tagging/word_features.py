@@ -49,6 +49,7 @@ _ATTRIBUTES = (
 )
 _NUM_ATTRIBUTES, _FIRST_AFFIX = len(_ATTRIBUTES), _ATTRIBUTES.index("prefix1")
 _MOST_PARTS, _LONGEST = 3, 12
+_SPACE, _HYPHEN = ord(" "), ord("-")
 _PART = re.compile(r"(\w+)\[(-?\d)\]")
 _BEYOND_THE_END = np.uint64(2)
 
@@ -109,7 +110,7 @@ def _attributes(letters: Array, bounds: Array) -> Array:
         begin, end = bounds[3 * word + 1], bounds[3 * word + 2]
         first_end, last_begin = end, begin
         for place in range(begin + 1, end - 1):
-            if letters[place] == ord(" ") or letters[place] == ord("-"):
+            if letters[place] == _SPACE or letters[place] == _HYPHEN:
                 first_end, last_begin = min(first_end, place), place + 1
         row[0] = hash_letters(letters, bounds[3 * word], begin)
         row[1] = hash_letters(letters, begin, end)
