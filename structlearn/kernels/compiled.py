@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.types.misc import unliteral
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -49,9 +50,18 @@ def kernel(function: _Function) -> _Function:
         return cast(_Function, numba.njit(**_OPTIONS)(function))
 
 
-def helper(function: _Function) -> _Function:
+def helper(function: _Function, **options: bool) -> _Function:
     """Compile a function that only kernels call. It cannot allocate, so its views are free."""
-    return cast(_Function, numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function))
+    compiled = numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS, **options)(function)
+    # Numba would compile it once more for each constant that it is passed.
+    resolve = compiled.get_call_template
+    compiled.get_call_template = lambda kinds, named: resolve([*map(unliteral, kinds)], named)
+    return cast(_Function, compiled)
+
+
+def small_helper(function: _Function) -> _Function:
+    """A `helper` that LLVM must inline, as passing its arrays costs as much as its work."""
+    return helper(function, forceinline=True)
 
 
 def inlined(function: _Function) -> _Function:

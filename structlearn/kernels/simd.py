@@ -12,12 +12,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from structlearn.kernels.compiled import Array, helper
+from structlearn.kernels.compiled import Array, helper, kernel, small_helper
 
 Lanes = Any
 _Typed = tuple[Any, Callable[..., Any]]
@@ -142,8 +143,13 @@ def store_first(_: Any, array: Any, index: Any, used: Any, lanes: Any) -> _Typed
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         pointer = _address(context, builder, signature, values, lanes.count)
         vector = _convert(builder, values[3], context.get_value_type(array.dtype))
-        arguments = vector, pointer, _I32(1), _first(builder, values[2], lanes.count)
-        _call(builder, "llvm.masked.store.{}.p0", ir.VoidType(), vector.type, *arguments)
+        fits = builder.icmp_signed(">=", values[2], _I64(lanes.count))
+        with builder.if_else(fits) as (whole, part):  # a masked store is slow on some processors
+            with whole:
+                builder.store(vector, pointer, 1)
+            with part:
+                arguments = vector, pointer, _I32(1), _first(builder, values[2], lanes.count)
+                _call(builder, "llvm.masked.store.{}.p0", ir.VoidType(), vector.type, *arguments)
 
     return types.none(array, index, types.int64, lanes), emit
 
@@ -259,7 +265,7 @@ _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 _TAYLOR = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
 
 
-@helper
+@small_helper
 def exp(like: Array, x: Lanes) -> Lanes:
     """e^x for float64 lanes up to 700, with exactly 0 below -700. `like` is any float64 array."""
     floor, rounder = splat(like, _EXP_FLOOR), splat(like, _ROUNDER)
@@ -268,9 +274,12 @@ def exp(like: Array, x: Lanes) -> Lanes:
     twos = biased - rounder
     rest = multiply_add(twos, splat(like, -_LN2_HIGH), clipped)
     rest = multiply_add(twos, splat(like, -_LN2_LOW), rest)
-    series = splat(like, _TAYLOR[0])
-    for power in range(1, len(_TAYLOR)):
-        series = multiply_add(series, rest, splat(like, _TAYLOR[power]))
+    square = rest * rest  # two short chains of steps, where one would be twice as long
+    even, odd = splat(like, _TAYLOR[0]), splat(like, _TAYLOR[1])
+    for place in range(2, len(_TAYLOR) - 1, 2):
+        even = multiply_add(even, square, splat(like, _TAYLOR[place]))
+        odd = multiply_add(odd, square, splat(like, _TAYLOR[place + 1]))
+    series = multiply_add(multiply_add(even, rest, odd), rest, splat(like, 1.0))
     return where_less(x, floor, splat(like, 0.0), series * _power_of_two(biased))
 
 
@@ -283,3 +292,12 @@ def padded(count: int, like: Array) -> int:
     lanes: int = lane_count(like)
     vectors = (count + lanes - 1) // lanes
     return (vectors + 1 if vectors % 8 == 0 else vectors) * lanes
+
+
+@kernel
+def aligned(count: int, rows: int, width: int) -> Array:
+    """Room for float64 tables, on a vector's boundary: a load across two cache lines is slower."""
+    size = count * rows * width
+    space = np.empty(size + VECTOR_BYTES // 8)
+    skipped = -np.int64(space.ctypes.data) % VECTOR_BYTES // 8
+    return space[skipped : skipped + size].reshape(count, rows, width)

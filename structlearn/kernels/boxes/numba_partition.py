@@ -15,7 +15,6 @@ from structlearn.kernels.boxes.numba_strips import (
     Map,
     clear,
     grow,
-    new_blocks,
     read_map,
     write_box,
 )
@@ -85,9 +84,10 @@ def partition_rows(
 ) -> None:
     """Fill rows `first` to `last` of `values`, and of the gradients, which are zero or empty."""
     _, lines, columns = cells.shape
-    scratch = new_blocks(weights.SCRATCH_BLOCKS, columns + 1)
+    scratch = simd.aligned(weights.SCRATCH_BLOCKS, columns + 1, LANES)
     factors, sums = np.empty((lines if has_sizes else 0, columns)), np.empty((lines, 2))
-    covers, widths = new_blocks(lines, by_cell.shape[2]), np.empty((lines, by_size.shape[2]))
+    covers = simd.aligned(lines, by_cell.shape[2], LANES)
+    widths = np.empty((lines, by_size.shape[2]))
     for row in range(first, last):
         grid = read_map(cells, sizes, shapes, row)
         weights.fill_size_factors(grid, factors)
@@ -180,7 +180,7 @@ def sample_rows(
 ) -> None:
     """Fill rows of `boxes` (B, n, 4), which holds -100, using up ascending `quantiles` (B, n)."""
     _, lines, columns = cells.shape
-    scratch = new_blocks(weights.SCRATCH_BLOCKS, columns + 1)
+    scratch = simd.aligned(weights.SCRATCH_BLOCKS, columns + 1, LANES)
     factors = np.empty((lines if has_sizes else 0, columns))
     sums, masses = np.empty((lines // LANES + 1, lines, 2)), np.empty((lines // LANES + 1, lines))
     covers, widths = np.empty((lines, 0, LANES)), np.empty((lines, 0))

@@ -9,12 +9,12 @@ from math import inf, nan
 
 import numpy as np
 
+from structlearn.kernels import simd
 from structlearn.kernels.boxes.numba_strips import (
     LANES,
     Map,
     grow,
     is_placed,
-    new_blocks,
     read_map,
     write_box,
 )
@@ -185,7 +185,8 @@ def search_rows(
     Empty `truths` ask for the plain search.
     """
     k, (_, most_lines, most_columns) = len(found), cells.shape
-    scratch, bounds = new_blocks(3, most_columns), np.empty((most_lines // LANES + 1, most_lines))
+    scratch = simd.aligned(3, most_columns, LANES)
+    bounds = np.empty((most_lines // LANES + 1, most_lines))
     scores, boxes = np.empty(k), np.empty((k, 4), np.int64)
     for row in range(first, last):
         grid, truth = read_map(cells, sizes, shapes, row), (0, 0, 0, 0, 0.0)

@@ -29,15 +29,6 @@ class Map(NamedTuple):
 
 
 @kernel
-def new_blocks(count: int, width: int) -> Array:
-    """`count` uninitialised blocks, (count, width, 8), with each vector in one cache line."""
-    size = count * width * LANES
-    storage = np.empty(size + LANES)
-    start = -np.int64(storage.ctypes.data) % simd.VECTOR_BYTES // 8
-    return storage[start : start + size].reshape(count, width, LANES)
-
-
-@kernel
 def read_map(cells: Array, sizes: Array, shapes: Array, row: int) -> Map:
     """A row of `cells` (B, H, W), `sizes` (B or 1, H, W) and `shapes`. If bad, it is 0 high."""
     height, width = shapes[row, 0], shapes[row, 1]

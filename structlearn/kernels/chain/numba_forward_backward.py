@@ -21,7 +21,7 @@ from structlearn.kernels.chain.numba_lattice import (
     row_max,
     sum_product,
 )
-from structlearn.kernels.compiled import Array, helper, kernel
+from structlearn.kernels.compiled import Array, helper, kernel, small_helper
 from structlearn.kernels.simd import load, multiply_add, splat, store
 
 _LANES = simd.VECTOR_BYTES // 8
@@ -31,7 +31,7 @@ _SAFE = 1e-250
 _TILE_POSITIONS, _TILE_LABELS = 64, 4 * _LANES
 
 
-@helper
+@small_helper
 def _exponentiate(scores: Array, shift: float, out: Array) -> None:
     """out = exp(scores - shift) on padded rows; all zero if the shift is `-inf`."""
     offset = splat(out, shift if shift > -inf else 0.0)
@@ -106,15 +106,17 @@ def _scaled_backward(
     length, width = alpha.shape
     scale, floor = splat(alpha, 1 / alpha[length - 1].sum()), splat(alpha, _SAFE)
     for j in range(0, width, _LANES):
-        store(marginals, (length - 1, j), load(alpha, (length - 1, j)) * scale)
+        store(marginals, (length - 1, j), scale)
     shares = arriving  # each label's marginal, per unit that it received
-    for t in range(length - 1, 0, -1):
+    for t in range(length - 1, -1, -1):
         for j in range(0, width, _LANES):
-            received = simd.maximum(load(arriving, (t, j)), floor)
-            store(shares, (t, j), load(marginals, (t, j)) / received)
-        sum_product(shares[t], reverse, marginals[t - 1])
-        for j in range(0, width, _LANES):
-            store(marginals, (t - 1, j), load(marginals, (t - 1, j)) * load(alpha, (t - 1, j)))
+            worth, held = load(marginals, (t, j)), load(alpha, (t, j))
+            store(marginals, (t, j), worth * held)
+            if t > 0:
+                gain = held / simd.maximum(load(arriving, (t, j)), floor)
+                store(shares, (t, j), worth * gain)
+        if t > 0:
+            sum_product(shares[t], reverse, marginals[t - 1])  # so far, per unit of alpha
 
     # Position 0 has no predecessor, so its row is free to hold sums.
     for begin in range(1, length, _TILE_POSITIONS):
@@ -192,7 +194,7 @@ def _log_backward(
             marginals[t - 1, i] = simd.total(handed_back)
 
 
-@helper
+@small_helper
 def _unpad(source: Array, target: Array) -> None:
     for j in range(0, len(source), _LANES):
         simd.store_first(target, j, len(target) - j, load(source, j))

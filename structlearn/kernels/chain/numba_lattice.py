@@ -8,7 +8,7 @@ from collections.abc import Callable
 from math import inf
 
 from structlearn.kernels import simd
-from structlearn.kernels.compiled import Array, helper
+from structlearn.kernels.compiled import Array, helper, small_helper
 from structlearn.kernels.simd import Lanes, lane_count, load, maximum, splat, store
 
 
@@ -22,7 +22,7 @@ def find_positions(mask: Array, positions: Array) -> int:
     return length
 
 
-@helper
+@small_helper
 def _copy_row(source: Array, target: Array, taint: Lanes) -> Lanes:
     """Copy (K,) into (P,). The result is `taint`, with a NaN if the row holds NaN or `+inf`."""
     zero, padding = splat(target, 0.0), splat(target, -inf)
@@ -64,7 +64,7 @@ def fill_lattice(
     return add_boundary(lattice, start, end) and bool(simd.total(taint) == 0)
 
 
-@helper
+@small_helper
 def row_max(row: Array) -> float:
     """The largest number in a padded row."""
     best = load(row, 0)
@@ -79,32 +79,30 @@ def _product(
 ) -> Callable[[Array, Array, Array], None]:
     """A vector-matrix product in the semiring whose multiply-and-add is `step`."""
 
-    @helper
+    @small_helper
     def product(vector: Array, matrix: Array, out: Array) -> None:
-        # Four columns of vectors at a time, or two, keep the sums in registers and hide the
-        # latency of each step. Near the edge the last column is simply computed twice.
+        # Up to four sums stay in registers, and hide the latency of each other's steps.
+        # LLVM makes a copy of the inner loop for each number of them, without the tests.
         lanes = lane_count(matrix)
-        edge = len(out) - lanes
-        for j0 in range(0, len(out), 4 * lanes):
-            j1 = min(j0 + lanes, edge)
+        for j in range(0, len(out), 4 * lanes):
+            left = len(out) - j
             sum0 = sum1 = sum2 = sum3 = splat(matrix, identity)
-            if j1 == edge:
-                for i in range(len(matrix)):
-                    weight = splat(matrix, vector[i])
-                    sum0 = step(weight, load(matrix, (i, j0)), sum0)
-                    sum1 = step(weight, load(matrix, (i, j1)), sum1)
-            else:
-                j2, j3 = j1 + lanes, min(j1 + 2 * lanes, edge)
-                for i in range(len(matrix)):
-                    weight = splat(matrix, vector[i])
-                    sum0 = step(weight, load(matrix, (i, j0)), sum0)
-                    sum1 = step(weight, load(matrix, (i, j1)), sum1)
-                    sum2 = step(weight, load(matrix, (i, j2)), sum2)
-                    sum3 = step(weight, load(matrix, (i, j3)), sum3)
-                store(out, j2, sum2)
-                store(out, j3, sum3)
-            store(out, j0, sum0)
-            store(out, j1, sum1)
+            for i in range(len(matrix)):
+                weight = splat(matrix, vector[i])
+                sum0 = step(weight, load(matrix, (i, j)), sum0)
+                if left > lanes:
+                    sum1 = step(weight, load(matrix, (i, j + lanes)), sum1)
+                    if left > 2 * lanes:
+                        sum2 = step(weight, load(matrix, (i, j + 2 * lanes)), sum2)
+                        if left > 3 * lanes:
+                            sum3 = step(weight, load(matrix, (i, j + 3 * lanes)), sum3)
+            store(out, j, sum0)
+            if left > lanes:
+                store(out, j + lanes, sum1)
+            if left > 2 * lanes:
+                store(out, j + 2 * lanes, sum2)
+            if left > 3 * lanes:
+                store(out, j + 3 * lanes, sum3)
 
     return product
 

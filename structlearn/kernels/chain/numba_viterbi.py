@@ -12,7 +12,7 @@ from structlearn.kernels.chain.numba_lattice import (
     max_product,
     row_max,
 )
-from structlearn.kernels.compiled import Array, helper, kernel
+from structlearn.kernels.compiled import Array, helper, kernel, small_helper
 from structlearn.kernels.simd import lane_count, load, splat, store
 from structlearn.padding import PAD
 
@@ -20,7 +20,7 @@ from structlearn.padding import PAD
 _RECENTRE_EVERY = 8
 
 
-@helper
+@small_helper
 def add_costs(row: Array, num_labels: int, truth: int, costs: Array, scale: float) -> None:
     """Add each label's cost to a lattice row. `costs` is (K, K), or empty for Hamming."""
     if len(costs) == 0:
@@ -30,7 +30,7 @@ def add_costs(row: Array, num_labels: int, truth: int, costs: Array, scale: floa
         row[j] += scale * costs[truth, j]
 
 
-@helper
+@small_helper
 def _advance(lattice: Array, t: int, table: Array, arriving: Array) -> None:
     """Turn row t from emissions into the best scores of the paths that end there."""
     max_product(lattice[t - 1], table, arriving)
@@ -40,7 +40,7 @@ def _advance(lattice: Array, t: int, table: Array, arriving: Array) -> None:
         store(lattice, (t, j), load(lattice, (t, j)) + (load(arriving, j) - centre))
 
 
-@helper
+@small_helper
 def _best_predecessor(scores: Array, transitions: Array, label: int) -> int:
     """Finding this again on the way back costs K, where storing it on the way out costs K²."""
     best, choice = scores[0] + transitions[0, label], 0

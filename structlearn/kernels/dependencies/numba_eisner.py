@@ -18,7 +18,6 @@ from structlearn.kernels.dependencies.numba_trees import (
     LANES,
     SAFE,
     add_costs,
-    aligned,
     fill_table,
     normalise,
 )
@@ -172,7 +171,7 @@ def best_tree_rows(
 ) -> None:
     """Fill rows `first` to `last` of `heads`, which hold -100. `truths` may have no rows."""
     size, stack = arcs.shape[1], np.empty((2 * arcs.shape[1], 3), np.int64)
-    space = aligned(6, size, simd.padded(size + LANES, stack))
+    space = simd.aligned(6, size, simd.padded(size + LANES, stack))
     chart, table = space[:5], space[5]
     for row in range(first, last):
         length = lengths[row]
@@ -196,7 +195,7 @@ def log_partition_rows(
 ) -> None:
     """Fill rows `first` to `last` of `values` (B,), and of the zeroed `marginals` if not empty."""
     size = arcs.shape[1]
-    space = aligned(12, size, simd.padded(size + LANES, values))
+    space = simd.aligned(12, size, simd.padded(size + LANES, values))
     chart, mass, table, weights = space[:5], space[5:10], space[10], space[11]
     for row in range(first, last):
         length = lengths[row]

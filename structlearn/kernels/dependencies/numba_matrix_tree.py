@@ -11,7 +11,7 @@ import numpy as np
 
 from structlearn.kernels import simd
 from structlearn.kernels.compiled import Array, helper, kernel
-from structlearn.kernels.dependencies.numba_trees import LANES, SAFE, aligned, fill_table, normalise
+from structlearn.kernels.dependencies.numba_trees import LANES, SAFE, fill_table, normalise
 from structlearn.kernels.simd import load, multiply_add, splat, store
 
 
@@ -162,7 +162,7 @@ def log_partition_rows(
 ) -> None:
     """Fill rows `first` to `last` of `values` (B,), and of the zeroed `marginals` if not empty."""
     size = arcs.shape[1]
-    space, pivots = aligned(5, size, simd.padded(size, values)), np.empty(size)
+    space, pivots = simd.aligned(5, size, simd.padded(size, values)), np.empty(size)
     table, weights, final, onward, back = space[0], space[1], space[2], space[3], space[4]
     for row in range(first, last):
         length = lengths[row]

@@ -24,15 +24,6 @@ LANES = simd.VECTOR_BYTES // 8
 SAFE = 1e-250
 
 
-@kernel
-def aligned(count: int, rows: int, width: int) -> Array:
-    """Room for `count` tables, on a vector's boundary: a load across two cache lines is slower."""
-    size = count * rows * width
-    space = np.empty(size + LANES)
-    skipped = -np.int64(space.ctypes.data) % simd.VECTOR_BYTES // 8
-    return space[skipped : skipped + size].reshape(count, rows, width)
-
-
 @helper
 def fill_table(arcs: Array, length: int, table: Array) -> bool:
     """Copy one row's arcs, with `-inf` for those that it lacks. False if the row is bad."""
