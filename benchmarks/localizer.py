@@ -18,10 +18,8 @@ SETS = {
 
 def measure(name, backbone, folder):
     data, model = data_folder() / name, folder / f"{name}-{Path(backbone).name}.safetensors"
-    box, options = (
-        ["-m", "structlearn", "box"],
-        [] if backbone == "none" else ["--backbone", backbone],
-    )
+    box = ["-m", "structlearn", "box"]
+    options = [] if backbone == "none" else ["--backbone", backbone]
     _, seconds, peak = run_python(*box, "train", data, "-q", "-o", model, *SETS[name], *options)
     text, eval_seconds, _ = run_python(*box, "eval", model, data, "--split", "test", "--json")
     scores = json.loads(text)

@@ -13,6 +13,12 @@ import structlearn as sl
 from benchmarks.data import ocr_words
 from benchmarks.harness import data_folder, describe_machine, print_table, ratio, run_python
 
+TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
+
+
+def new_model():
+    return sl.models.LinearChain(128, 26, boundary=False)
+
 
 def one_rank():
     torch.set_num_threads(1)
@@ -30,31 +36,20 @@ def one_rank():
     with mock.patch.multiple(
         dist, all_reduce=counted(dist.all_reduce), broadcast=counted(dist.broadcast)
     ):
-        solver.fit(
-            sl.models.LinearChain(128, 26, boundary=False), xs[:3], ys[:3]
-        )  # loads the kernels
+        solver.fit(new_model(), xs[:3], ys[:3])  # loads the kernels
         sizes.clear()
         began = time.perf_counter()
-        result = solver.fit(sl.models.LinearChain(128, 26, boundary=False), xs, ys)
+        result = solver.fit(new_model(), xs, ys)
+    figures = [time.perf_counter() - began, len(result.history), result.primal, sum(sizes)]
     if dist.get_rank() == 0:
-        print(
-            json.dumps(
-                [time.perf_counter() - began, len(result.history), result.primal, sum(sizes)]
-            )
-        )
+        print(json.dumps(figures))
     dist.destroy_process_group()
 
 
 def rows():
     alone = None
     for ranks in (1, 2):
-        torchrun = [
-            "-m",
-            "torch.distributed.run",
-            "--master-addr=127.0.0.1",
-            "--local-addr=127.0.0.1",
-        ]
-        output = run_python(*torchrun, f"--nproc-per-node={ranks}", "-m", "benchmarks.sharded")[0]
+        output = run_python(*TORCHRUN, f"--nproc-per-node={ranks}", "-m", "benchmarks.sharded")[0]
         seconds, planes, primal, sent = json.loads(output)
         alone = alone or seconds
         yield [

@@ -45,7 +45,7 @@ def ocr(plot):
     curves = {"NumPy baseline": [(row.seconds, row.passes, row.gap) for row in baseline]}
     runs = [(name, kind, {}, sl.models.LinearChain) for name, kind in DUAL.items()]
     runs += [("OneSlack, cache_size=10", OneSlack, {"cache_size": 10}, sl.models.LinearChain)]
-    runs += [(f"{name}, any model", DUAL[name], {}, GeneralChain) for name in ["FrankWolfe"]]
+    runs += [(f"{name}, any model", kind, {}, GeneralChain) for name, kind in DUAL.items()]
     for name, kind, options, model_kind in runs:
         fit(kind(C, tol=0.5, **options), xs[:20], ys[:20], model_kind)  # loads the kernels
         to_half_a_percent = partial(fit, kind(C, tol=5e-3, **options), xs, ys, model_kind)
@@ -111,10 +111,8 @@ def seconds_per_pass(name, count):
 def growth():
     for name in [*DUAL, "FrankWolfe, any model"]:
         runs = [run_python("-m", "benchmarks.solvers", "--once", name, n) for n in (6, 600, 6000)]
-        times, extra = (
-            [float(run[0]) for run in runs[1:]],
-            [run[2] - runs[0][2] for run in runs[1:]],
-        )
+        times = [float(run[0]) for run in runs[1:]]
+        extra = [run[2] - runs[0][2] for run in runs[1:]]
         yield [
             name,
             *map(milliseconds, times),

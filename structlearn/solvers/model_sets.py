@@ -92,18 +92,14 @@ class ModelSets(WorkingSets):
                 require_agreement(example, violation, offset, values * self.w[indices])
             begin = self._bounds[entry]
             end = self._bounds[entry + 1] = begin + len(indices)
-            self._indices, self._values = (
-                with_room(self._indices, end),
-                with_room(self._values, end),
-            )
+            self._indices = with_room(self._indices, end)
+            self._values = with_room(self._values, end)
             self._indices[begin:end], self._values[begin:end] = indices, values
             self._longest = max(self._longest, len(indices))
             offsets.append(offset)
         outputs = [as_array(rival.output).ravel() for rival in rivals]
-        owners, sizes = (
-            np.array([rival.example for rival in rivals]),
-            np.array([len(y) for y in outputs]),
-        )
+        owners = np.array([rival.example for rival in rivals])
+        sizes = np.array([len(y) for y in outputs])
         self.append(owners, sizes, np.concatenate(outputs), np.array(offsets))
 
     def _adopt(self, owners: Array, sizes: Array, outputs: Array) -> None:

@@ -51,10 +51,8 @@ class Search(NamedTuple):
 def new_search(corpus: Corpus, w: Array) -> Search:
     """Scratch space for any example of the corpus."""
     width = simd.padded(corpus.num_labels, w)
-    rows, table = (
-        np.empty((2, corpus.longest, width), w.dtype),
-        np.empty((corpus.num_labels, width), w.dtype),
-    )
+    rows = np.empty((2, corpus.longest, width), w.dtype)
+    table = np.empty((corpus.num_labels, width), w.dtype)
     return Search(rows[0], rows[1], table, np.empty(width, w.dtype))
 
 
@@ -279,10 +277,8 @@ def search_rows(
     search, planes = new_search(corpus, w), new_planes(corpus, w)
     _load_transitions(corpus, w, search.table)
     for example in range(first, last):
-        truth, path = (
-            _truth(corpus, example),
-            paths[corpus.bounds[example] : corpus.bounds[example + 1]],
-        )
+        truth = _truth(corpus, example)
+        path = paths[corpus.bounds[example] : corpus.bounds[example + 1]]
         _decode(corpus, w, example, with_cost, search, path)
         _write_difference(corpus, example, truth, path, planes)
         violations[example] = blocks.violation(w, planes, 1, with_cost * _cost(corpus, truth, path))
@@ -293,11 +289,9 @@ def visit(
     corpus: Corpus, w: Array, entries: Entries, block: Block, examples: Array, task: int, out: Array
 ) -> Array:
     """Do a `task` of `blocks` for each example. All but the steps are exact to float64."""
-    results, planes, emissions = (
-        np.zeros(len(examples)),
-        new_planes(corpus, w),
-        new_search(corpus, w).emissions,
-    )
+    results = np.zeros(len(examples))
+    planes = new_planes(corpus, w)
+    emissions = new_search(corpus, w).emissions
     for place, example in enumerate(examples):
         size, truth = blocks.open_block(entries, example, block), _truth(corpus, example)
         if task == blocks.IMPROVE:

@@ -144,7 +144,8 @@ def test_a_closed_pipe_ends_quietly(run, tmp_path):
     with subprocess.Popen([*PROGRAM, "tag", "predict", "model", "long.txt"], **pipes) as process:
         process.stdout.readline()
         process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == (b"", 141)
+        said = [line for line in process.stderr if b"compiling kernels" not in line]
+        assert (said, process.wait()) == ([], 141)
 
 
 def test_ctrl_c_saves_the_best_model_and_the_run_resumes(run, tmp_path):

@@ -264,11 +264,9 @@ class _BestPass:
     def consider(self, check: Check) -> None:
         score = _score(self._y, _decode(self._model, self._xs, self._label_set), self._label_set)
         if check.passes > 0 and score >= self._score:
-            self._best, self._score, self._passes = (
-                self._weights.read(self._best),
-                score,
-                check.passes,
-            )
+            self._best = self._weights.read(self._best)
+            self._score = score
+            self._passes = check.passes
 
     def restore(self) -> None:
         if self._best is not None:
