@@ -125,13 +125,15 @@ def _from_array(array: Any) -> Image.Image:
 
 
 def _as_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
-    """Scale from the first usual range that holds the values, or else from their own range."""
+    """Scale from the first usual range that suits the values, or else from their own range."""
     if values.dtype == np.uint8:
         return values
     ranges = (255, 4095, 65535) if values.dtype.kind in "iu" else (1, 255, 4095, 65535)
+    slack = 0 if values.dtype.kind == "u" else 0.1  # resampling and added noise overshoot a little
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
     low, high = float(values.min()), float(values.max())
-    # Resampling overshoots a little, which must not change the range.
-    top = next((top for top in ranges if -0.1 * top <= low and high <= 1.1 * top), None)
+    top = next((top for top in ranges if -slack * high <= low and high <= (1 + slack) * top), None)
+    if top and top != ranges[0] and 0 < high - low < top / 16:  # too few greys would be left
+        top = None
     scaled = values / top if top else (values - low) / (high - low or 1)
     return np.asarray((scaled.clip(0, 1) * 255).round(), np.uint8)

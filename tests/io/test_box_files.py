@@ -236,3 +236,62 @@ def test_malformed_yolo(tmp_path, line, message):
     (tmp_path / "1.txt").write_text(f"0 .5 .5 .2 .2\n{line}")
     with pytest.raises(FileFormatError, match=f"1.txt:2: .*{message}"):
         read_boxes(tmp_path)
+
+
+def write_yolo(folder, name="1", line="0 .5 .5 1 1"):
+    write_images(folder, [f"{name}.jpg"])
+    (folder / f"{name}.txt").write_text(line)
+    return folder / f"{name}.jpg"
+
+
+def test_yolo_files_go_by_content_whatever_their_names(tmp_path):
+    images = [write_yolo(tmp_path, name) for name in ("1", "license_plate_7", "notes2", "test")]
+    (tmp_path / "LICENSE.txt").write_bytes("© 2024".encode("latin-1"))
+    (tmp_path / "train.txt").write_text("1.jpg")
+    assert read_boxes(tmp_path)[0] == images
+
+
+def test_each_yolo_folder_goes_by_its_own_class_names(tmp_path):
+    cat, dog = write_yolo(tmp_path / "train"), write_yolo(tmp_path / "val")
+    (tmp_path / "train" / "classes.txt").write_text("cat\ndog")
+    (tmp_path / "val" / "classes.txt").write_text("dog\ncat")
+    assert read_boxes(tmp_path, "dog", split="val")[0] == [dog]
+    with pytest.warns(DataWarning, match="1 image with no box of class cat"):
+        assert read_boxes(tmp_path, "cat")[0] == [cat]
+
+
+def test_of_several_class_lists_the_one_given_counts(tmp_path):
+    image = write_yolo(tmp_path / "set")
+    (tmp_path / "coco.yaml").write_text("names: [cat, dog]")
+    (tmp_path / "data.yaml").write_text("names: [dog, cat]")
+    assert read_boxes(tmp_path / "data.yaml", "dog")[0] == [image]
+    with pytest.warns(DataWarning, match="coco.yaml: these class names are used, but data.yaml"):
+        read_boxes(tmp_path, "cat")
+
+
+def test_a_split_column_counts_in_a_file_named_after_the_split(tmp_path):
+    write_images(tmp_path, ["1.png", "2.png"])
+    rows = "image,x1,y1,x2,y2,split\n1.png,1,1,9,9,train\n2.png,1,1,9,9,test"
+    (tmp_path / "train_test.csv").write_text(rows)
+    assert read_boxes(tmp_path, split="test")[0] == [tmp_path / "2.png"]
+
+
+def test_two_annotations_of_one_image_are_pointed_out(tmp_path):
+    write_images(tmp_path, ["é 1.png"])
+    for name in "é 1.xml", "lost.xml":
+        (tmp_path / name).write_text(VOC, "utf-8")
+    with pytest.warns(DataWarning, match="check 1 image with more than one annotation"):
+        read_boxes(tmp_path)
+
+
+def test_a_table_of_polygons_or_rotated_boxes_is_refused(read):
+    with pytest.raises(FileFormatError, match="set:1: these are polygons"):
+        read("image,x1,y1,x2,y2,x3,y3,x4,y4\né 1.png,20,10,60,20,50,60,10,50", None)
+    rotated = HEADER.replace("\n", ",angle\n") + "é 1.png,chât,10,20,50.5,80,"
+    assert read(rotated) == read(rotated + "0") == read(rotated + "front") == {"é 1.png": [BOX]}
+    with pytest.raises(FileFormatError, match="set:2: the box is rotated"):
+        read(rotated + "30")
+
+
+def test_coco_may_give_one_value_under_two_spellings(read):
+    assert read(coco({"filename": "é 1.png"})) == {"é 1.png": [BOX]}

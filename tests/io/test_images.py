@@ -138,3 +138,29 @@ def test_damaged_bytes_give_our_own_error(tmp_path, format):
         except FileFormatError as error:
             outcome = error.path
         assert outcome in ("RGB", str(path))
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"),
+    [
+        (-1, 1, "f"),
+        (-2.1, 2.6, "f"),  # normalised for ImageNet
+        (0, 1.2, "f"),
+        (-1000, 2000, "i2"),  # Hounsfield units
+        (-1000, 5000, "i2"),
+        (4150, 4450, "u2"),
+        (7000, 8000, "u2"),  # a thermal camera
+    ],
+)
+def test_values_in_no_usual_range_keep_their_contrast(low, high, dtype):
+    ramp = np.arange(256).reshape(16, 16)
+    image = read_image((low + ramp / 255 * (high - low)).astype(dtype))
+    assert distance(image, ramp[..., None]) <= 1
+
+
+def test_values_just_beyond_12_bits_are_not_clipped():
+    assert np.asarray(read_image(np.array([[0, 4112, 4369]], "u2")))[0, :, 0].tolist() == [
+        0,
+        16,
+        17,
+    ]

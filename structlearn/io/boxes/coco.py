@@ -62,7 +62,7 @@ def _parse(path: Path, text: str) -> Any:
         record: _Record = {}
         for key, value in pairs:
             name = keywords.get(key) or keywords.setdefault(key, keyword(key))
-            if name in _USED and record.setdefault(name, value) is not value:
+            if name in _USED and record.setdefault(name, value) not in (value,):
                 raise ValueError(f"an object has the key {key!r} twice")
         return record
 

@@ -56,6 +56,7 @@ def read_boxes(
             image = finder.find(entry)
             corners = _in_pixels(entry, corners, image_size(image), left_out, doubts)
         if len(corners):
+            doubts["image with more than one annotation"] += image in found
             found.setdefault(image, []).extend(corners.tolist())
         else:
             left_out["image with no box" + ("" if label is None else f" of class {label}")] += 1

@@ -21,27 +21,30 @@ from structlearn.io.boxes.records import (
 )
 from structlearn.io.boxes.table import read_table
 from structlearn.io.boxes.voc import read_voc
-from structlearn.io.boxes.yolo import is_label_file, read_class_names, read_yolo
+from structlearn.io.boxes.yolo import label_files, read_class_names, read_yolo
 from structlearn.io.text import read_lines, read_text
 
 _DEPTH = 4  # of folders searched below the one given
 _WHOLE_SETS = (".json", ".csv", ".tsv", ".json.gz", ".csv.gz")
-_YOLO_LINE = re.compile(r"\s*\d+(\.0*)?(\s+[-+.,\deE]+){4,}\s*(#.*)?")
 
 
 def read_entries(path: Path, split: str | None, encoding: str | None) -> list[Entry]:
     """Every image's annotations in a file or a folder, or those of one split."""
     if path.suffix.lower() in (".yaml", ".yml", ".data") and path.is_file():
-        path = path.parent  # a YOLO set, named by its settings
+        return _read_folder(path.parent, path, split, encoding)  # a YOLO set's settings
     if path.is_dir():
-        return _read_folder(path, split, encoding)
+        return _read_folder(path, path, split, encoding)
     entries = _read_file(path, encoding)
     if split is None:
         return entries
-    if chosen := [entry for entry in entries if folded(entry.split or "") == folded(split)]:
+    if chosen := _marked_as(split, entries):
         return chosen
     wanted = _Split(path, split, encoding, {entry.split for entry in entries if entry.split})
     return [entry for entry in entries if wanted.holds(entry.names[0])]
+
+
+def _marked_as(split: str, entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in entries if folded(entry.split or "") == folded(split)]
 
 
 def _read_file(path: Path, encoding: str | None) -> list[Entry]:
@@ -72,24 +75,24 @@ def _starts_as_xml(path: Path) -> bool:
         return file.read(200).lstrip().startswith(b"<")
 
 
-def _read_folder(folder: Path, split: str | None, encoding: str | None) -> list[Entry]:
+def _read_folder(folder: Path, given: Path, split: str | None, encoding: str | None) -> list[Entry]:
     files = sorted(_walk(folder, _DEPTH), key=lambda file: (len(file.parts), file))
     if marked_up := [file for file in files if file.suffix.lower() == ".xml"]:
         if len(marked_up) == 1 and parse_xml(marked_up[0], encoding).tag == "annotations":
             return read_entries(marked_up[0], split, encoding)
         chosen = _choose(folder, marked_up, split, encoding)
         return [entry for file in chosen for entry in _read_xml(file, chosen[file], encoding)]
-    texts = [file for file in files if is_label_file(file)]
-    if homes := _yolo_homes(texts, encoding):
-        labels = read_class_names(files + _files_above(folder), encoding)
-        texts = [file for file in texts if file.parent in homes]
+    if texts := label_files(files, encoding):
         chosen = _choose(folder, texts, split, encoding)
-        return [read_yolo(file, name, labels, encoding) for file, name in chosen.items()]
+        homes = {file.parent for file in chosen}
+        labels = read_class_names(homes, files + _files_above(folder), given, encoding)
+        return [read_yolo(file, chosen[file], labels[file.parent], encoding) for file in chosen]
     whole = [file for file in files if folded(file.name).endswith(_WHOLE_SETS)]
     word = re.compile(rf"(?<![a-z]){re.escape(folded(split or ''))}(?![a-z])")
     named = [file for file in whole if word.search(folded(str(file.relative_to(folder))))]
     if split is not None and len(named) == 1:
-        return read_entries(named[0], None, encoding)
+        entries = _read_file(named[0], encoding)
+        return _marked_as(split, entries) or entries
     if len(whole) == 1:
         return read_entries(whole[0], split, encoding)
     if whole:
@@ -114,17 +117,6 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
             yield Path(item.path)
         elif item.is_dir() and depth and folded(item.name) != "imagesets":
             yield from _walk(Path(item.path), depth - 1)
-
-
-def _yolo_homes(texts: list[Path], encoding: str | None) -> set[Path]:
-    """The folders in which some text file starts as YOLO's do."""
-    homes: set[Path] = set()
-    for path in texts:
-        if path.parent not in homes:
-            lines = (line for line in read_lines(path, encoding) if line.partition("#")[0].strip())
-            if _YOLO_LINE.fullmatch(next(lines, "")[:1000]):
-                homes.add(path.parent)
-    return homes
 
 
 def _choose(

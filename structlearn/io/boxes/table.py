@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -40,6 +41,7 @@ _HEADERS = {  # where a file has several of one role, the first listed counts
     "height": "imageheight imgheight height",
     "crowd": "iscrowd isgroupof crowd",
     "split": "split subset set",
+    "angle": "rotation angle",
 }
 _LAYOUTS: list[tuple[Layout, tuple[str, ...]]] = [
     ("corners", ("x1", "y1", "x2", "y2")),
@@ -47,6 +49,7 @@ _LAYOUTS: list[tuple[Layout, tuple[str, ...]]] = [
     ("corner and size", ("x1", "y1", "w", "h")),
     ("corner and size", ("x", "y", "w", "h")),
 ]
+_TURNED = re.compile(r"[-+]?[0.,]*[1-9][\d.,]*")  # a number that is not 0
 _NO_VALUE = ("", "na", "n/a", "nan", "null", "none")
 
 
@@ -68,6 +71,8 @@ def read_table(path: Path, text: str) -> list[Entry]:
         cells = {role: row[column] for role, column in header.columns.items()}
         if not cells["image"]:
             raise place.error("the row names no image")
+        if _TURNED.fullmatch(cells.get("angle", "")):
+            raise place.error("the box is rotated, but only upright boxes can be read")
         key = cells["image"], cells.get("split")
         if key not in entries:
             size = stated_size(place, cells.get("height"), cells.get("width"))
@@ -115,6 +120,8 @@ def _find_header(path: Path, text: str) -> _Header:
                     ]
                     if twice := [name for name in used if names.count(name) > 1]:
                         raise Place(path, line).error(f"two columns are called {twice[0]!r}")
+                    if {"x3", "y3"} <= set(names):
+                        raise Place(path, line).error("these are polygons, which cannot be read")
                     if "w" in roles and columns["w"] == columns.get("width"):
                         del columns["width"]  # it is the box's, not the image's
                     return _Header(line, separator, names, columns, layout, roles)

@@ -1,8 +1,10 @@
 """YOLO: a text file for each image, with a class number, a centre and a size in fractions."""
 
 import re
+import warnings
 from pathlib import Path
 
+from structlearn.errors import DataWarning, FileFormatError
 from structlearn.io.boxes.records import (
     LARGEST_FRACTION,
     Entry,
@@ -14,15 +16,35 @@ from structlearn.io.boxes.records import (
 from structlearn.io.text import read_lines
 
 _NAME_LISTS = ("classes.txt", "labels.txt", "names.txt")
+_NAME_SUFFIXES = (".names", ".yaml", ".yml")
 _OTHER_TEXTS = re.compile(
     r"(readme|licen[cs]e|notes|requirements).*|(train|val|valid|test)(val)?\.txt"
 )
+_LINE = re.compile(r"\s*\d+(\.0*)?(\s+[-+.,\deE]+){4,}\s*(#.*)?")
 
 
-def is_label_file(path: Path) -> bool:
-    """Whether a file's name allows that it holds an image's boxes."""
-    name = folded(path.name)
-    return name.endswith(".txt") and name not in _NAME_LISTS and not _OTHER_TEXTS.fullmatch(name)
+def label_files(files: list[Path], encoding: str | None) -> list[Path]:
+    """Those of `files` that hold an image's boxes, or lie among such files and so should."""
+    texts, homes = [], set()
+    for path in files:
+        name = folded(path.name)
+        if not name.endswith(".txt") or name in _NAME_LISTS:
+            continue
+        if _OTHER_TEXTS.fullmatch(name):  # but license_plate_7.txt may be an image's
+            try:
+                if not _starts_with_a_box(path, encoding):
+                    continue
+            except FileFormatError:
+                continue
+        texts.append(path)
+        if path.parent not in homes and _starts_with_a_box(path, encoding):
+            homes.add(path.parent)
+    return [path for path in texts if path.parent in homes]
+
+
+def _starts_with_a_box(path: Path, encoding: str | None) -> bool:
+    lines = (line for line in read_lines(path, encoding) if line.partition("#")[0].strip())
+    return bool(_LINE.fullmatch(next(lines, "")[:1000]))
 
 
 def read_yolo(path: Path, name: str, labels: dict[int, str], encoding: str | None) -> Entry:
@@ -47,16 +69,33 @@ def read_yolo(path: Path, name: str, labels: dict[int, str], encoding: str | Non
     return entry
 
 
-def read_class_names(files: list[Path], encoding: str | None) -> dict[int, str]:
-    """The classes by number, from the first of `files` that lists them."""
-    for path in files:
-        name = folded(path.name)
-        if name.endswith(".names") or name in _NAME_LISTS:
-            lines = [line.strip() for line in read_lines(path, encoding)]
-            return dict(enumerate(filter(None, lines)))
-        if name.endswith((".yaml", ".yml")) and (names := _yaml_names(path, encoding)):
-            return names
-    return {}
+def read_class_names(
+    homes: set[Path], files: list[Path], given: Path, encoding: str | None
+) -> dict[Path, dict[int, str]]:
+    """The classes by number for each folder of labels, from one of `files`.
+
+    That is `given` if it lists them, or else the first in or above the folder, or else the first.
+    """
+    if given.is_file() and (names := _names_in(given, encoding)):
+        return dict.fromkeys(homes, names)
+    files = [file for file in files if folded(file.name).endswith((*_NAME_LISTS, *_NAME_SUFFIXES))]
+    chosen: dict[Path, dict[int, str]] = {}
+    for home in homes:
+        above = [file for file in files if home.resolve().is_relative_to(file.parent.resolve())]
+        lists = ((file, names) for file in above + files if (names := _names_in(file, encoding)))
+        first, chosen[home] = next(lists, (given, {}))
+        for file in files:
+            if file.parent == first.parent and _names_in(file, encoding) not in ({}, chosen[home]):
+                problem = f"{first}: these class names are used, but {file.name} lists others"
+                warnings.warn(problem, DataWarning, stacklevel=5)
+    return chosen
+
+
+def _names_in(path: Path, encoding: str | None) -> dict[int, str]:
+    name = folded(path.name)
+    if name.endswith(".names") or name in _NAME_LISTS:
+        return dict(enumerate(filter(None, map(str.strip, read_lines(path, encoding)))))
+    return _yaml_names(path, encoding) if name.endswith((".yaml", ".yml")) else {}
 
 
 def _yaml_names(path: Path, encoding: str | None) -> dict[int, str]:
