@@ -3,6 +3,7 @@
 from math import nan
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,17 +43,27 @@ def box_iou(a: Any, b: Any, *, validate: bool = True) -> Tensor:
 
 def as_boxes(boxes: Any, name: str, device: torch.device | None = None) -> Tensor:
     """`boxes` as a tensor (..., 4) of real numbers. What is no tensor yet is put on `device`."""
-    if not isinstance(boxes, Tensor):
-        try:
-            boxes = torch.as_tensor(boxes, device=device)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputTypeError(f"{name} must hold numbers, got {boxes!r:.60}") from error
+    try:
+        boxes = as_numbers(boxes, device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputTypeError(f"{name} must hold numbers, got {boxes!r:.60}") from error
     assert isinstance(boxes, Tensor)
     if boxes.dtype is torch.bool or boxes.is_complex():
         raise InputTypeError(f"{name} must hold real numbers, got {boxes.dtype}")
     if boxes.dim() == 0 or boxes.shape[-1] != 4:
         raise InputError(f"{name} must have shape (..., 4), got {tuple(boxes.shape)}")
     return boxes
+
+
+def as_numbers(values: Any, device: torch.device | None) -> Tensor:
+    """As `torch.as_tensor`, also for lists of tensors and for arrays of any layout and type."""
+    if isinstance(values, np.ndarray):
+        native = values.dtype.newbyteorder("=")
+        values = values.tolist() if values.dtype == object else values.astype(native, order="C")
+    if isinstance(values, list | tuple) and any(isinstance(v, Tensor | np.ndarray) for v in values):
+        values = torch.stack([as_numbers(value, device) for value in values])
+    tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device=device)
+    return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
 
 
 def is_malformed(boxes: Tensor) -> Tensor:

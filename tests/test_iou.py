@@ -48,3 +48,24 @@ def test_bad_arguments():
         sl.box_iou(torch.ones(5), torch.ones(4))
     with pytest.raises(InputTypeError, match="numbers"):
         sl.box_iou("box", torch.ones(4))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "retype",
+    [
+        lambda boxes: boxes[::-1].copy()[::-1],
+        lambda boxes: boxes.astype("u2"),
+        lambda boxes: boxes.astype(">f4"),
+        lambda boxes: boxes.astype(object),
+        lambda boxes: torch.tensor(boxes).to(torch.uint16),
+        lambda boxes: list(boxes),
+        lambda boxes: list(torch.tensor(boxes)),
+    ],
+)
+def test_boxes_in_any_kind_of_array(retype):
+    boxes = retype(np.array([[0, 0, 10, 10], [5, 0, 15, 10]]))
+    assert sl.box_iou(boxes, [0, 0, 10, 10]).tolist() == pytest.approx([1, 1 / 3])
+    sizes = np.array([20, 10])[::-1]
+    found = sl.Boxes(torch.zeros(2, 2, 4)).from_pixels(boxes, sizes)
+    assert found.tolist() == [[0, 0, 2, 2], [1, 0, 3, 2]]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from structlearn.errors import InputError, InputTypeError
-from structlearn.iou import BOX_RULE, as_boxes, is_malformed, unchecked_iou
+from structlearn.iou import BOX_RULE, as_boxes, as_numbers, is_malformed, unchecked_iou
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.kernels.boxes import grid, ops
 from structlearn.kernels.boxes.grid import Maps
@@ -110,12 +110,11 @@ class Boxes(BuiltinStructure):
 
     def _extents(self, image_sizes: Numbers) -> tuple[Tensor, Tensor, list[Fault]]:
         """Width, height, width, height in pixels and in cells, (B, 4) float64, and any faults."""
-        if not isinstance(image_sizes, Tensor):
-            try:
-                image_sizes = torch.as_tensor(image_sizes, device=self.cells.device)
-            except (TypeError, ValueError, RuntimeError) as error:
-                problem = f"image_sizes must hold heights and widths, got {image_sizes!r:.60}"
-                raise InputTypeError(problem) from error
+        try:
+            image_sizes = as_numbers(image_sizes, self.cells.device)
+        except (TypeError, ValueError, RuntimeError) as error:
+            problem = f"image_sizes must hold heights and widths, got {image_sizes!r:.60}"
+            raise InputTypeError(problem) from error
         self._check("image_sizes", image_sizes, "numbers", (self.cells.shape[0], 2), (2,))
         wrong = ~((image_sizes > 0) & image_sizes.isfinite())
         message = "image_sizes[{index}] is {value}, but a height or width is finite and positive"
