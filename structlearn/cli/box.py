@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from structlearn.cli import common
-from structlearn.errors import FileFormatError
+from structlearn.errors import FileFormatError, InputError
 from structlearn.tasks.solver_names import SOLVERS
 
 if TYPE_CHECKING:
@@ -73,6 +73,8 @@ def _count(text: str) -> int:
 
 
 def _train(arguments: argparse.Namespace) -> None:
+    if arguments.image_size is not None and arguments.backbone is None:
+        raise InputError("--image-size needs --backbone")
     common.check_outputs(arguments, arguments.data)
     images, boxes = _read(arguments, arguments.label)
     common.check_outputs(arguments, *map(str, images))

@@ -10,6 +10,7 @@ from PIL import Image
 
 import structlearn as sl
 from structlearn.cli import main
+from structlearn.tasks.localizing.drawing import PictureNames
 from tests.io.box_writers import HEIGHT, WIDTH, write_voc
 from tests.localizer.scenes import scene
 
@@ -92,6 +93,7 @@ def test_pictures_stay_in_their_folder_and_overwrite_no_image(box, folder, tmp_p
         (["-o", "{}/new", "--images", "{}/absent"], "no such folder"),
         (["-o", "{}/new", "--resume"], "needs --checkpoint"),
         (["-o", "{}/new", "--resume", "--checkpoint", "{}/absent"], "absent: No such file"),
+        (["-o", "{}/new", "--image-size", "448"], "needs --backbone"),
         (["-o", "{}/new", "-C", "0"], "C must be"),
     ],
 )
@@ -120,3 +122,7 @@ def test_ctrl_c_saves_a_model_and_the_run_can_be_resumed(box, folder, tmp_path):
     assert sl.Localizer.load(model).label == LABEL
     assert box(*arguments, "--solver", "gradient", "--resume")[0] == 0
     assert json.loads(box("eval", model, folder, "--json")[1])["corloc"] == 1
+
+
+def test_a_name_that_is_not_utf_8_gives_no_hidden_picture(tmp_path):
+    assert PictureNames(tmp_path, []).claim("\udce9.png").name == "\ufffd.boxes.png"

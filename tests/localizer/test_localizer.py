@@ -21,6 +21,7 @@ from structlearn.errors import (
     TrainingInterrupted,
 )
 from structlearn.solvers.monitor import Monitor
+from structlearn.tasks.localizing.cells import FineTuning
 from structlearn.tasks.localizing.demo import run_box_demo
 from tests.localizer.scenes import options, scene, scenes, small_backbone
 
@@ -225,3 +226,33 @@ def test_a_card_finds_the_same_boxes(models, kind):
     moved = copy.deepcopy(models[kind]).set_params(device="cuda")
     assert sl.box_iou(moved.predict(images), models[kind].predict(images)).min() > 0.9
     assert sl.Localizer(device="cuda", **options(kind)).fit(images, boxes).score(images, boxes) == 1
+
+
+def test_ctrl_c_as_fine_tuning_starts_keeps_the_frozen_model(models, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(FineTuning, "examples", interrupt)
+    localizer = sl.Localizer(finetune_passes=1, **options("cells"))
+    with pytest.raises(KeyboardInterrupt) as caught:
+        localizer.fit(*scenes(10))
+    assert caught.type is TrainingInterrupted
+    assert torch.equal(localizer.model_.weight, models["cells"].model_.weight)
+
+
+@pytest.mark.parametrize("setting", ["autocast", "float64"])
+def test_the_precision_set_in_torch_changes_nothing(models, kind, setting, tmp_path, request):
+    images, settings = scenes(3, seed=1)[0], options(kind)
+    expected = models[kind].predict(images)
+    if setting == "float64":
+        request.addfinalizer(partial(torch.set_default_dtype, torch.float32))
+        torch.set_default_dtype(torch.float64)
+    with torch.autocast("cpu", enabled=setting == "autocast"):
+        sl.Localizer(**settings).fit(*scenes(10)).save(tmp_path / "model")
+        loaded = sl.Localizer.load(tmp_path / "model", backbone=settings.get("backbone"))
+        assert loaded.predict(images) == pytest.approx(expected, abs=0.02)
+
+
+def test_an_image_size_from_a_numpy_grid(tmp_path):
+    settings = options("cells") | {"image_size": np.int64(32)}
+    sl.Localizer(**settings).fit(*scenes(2)).save(tmp_path / "model")

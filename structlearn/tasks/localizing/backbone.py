@@ -38,11 +38,11 @@ class Backbone(nn.Module):
 
     def __init__(self, source: BackboneLike, image_size: int) -> None:
         super().__init__()
-        if not isinstance(image_size, int) or image_size not in IMAGE_SIZES:
+        if not hasattr(image_size, "__index__") or image_size not in IMAGE_SIZES:
             raise InputError(
                 f"image_size must be a whole number from 16 to 2048, got {image_size!r}"
             )
-        self.image_size, self.has_own_weights = image_size, isinstance(source, nn.Module)
+        self.image_size, self.has_own_weights = int(image_size), isinstance(source, nn.Module)
         self.name: str | None = None
         self._mean, self._std = _IMAGENET_MEAN, _IMAGENET_STD
         if isinstance(source, nn.Module):
@@ -66,8 +66,8 @@ class Backbone(nn.Module):
         return super().train(False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        mean, std = (torch.tensor(v, device=pixels.device) for v in (self._mean, self._std))
-        images = (pixels / 255 - mean.view(-1, 1, 1)) / std.view(-1, 1, 1)
+        mean, std = (pixels.new_tensor(v, dtype=torch.float32) for v in (self._mean, self._std))
+        images = (pixels.float() / 255 - mean.view(-1, 1, 1)) / std.view(-1, 1, 1)
         output = self.network(images, **self._options)
         return nn.functional.normalize(self._as_map(getattr(output, "last_hidden_state", output)))
 

@@ -45,8 +45,8 @@ class CellModel(BoxModel):
         super().__init__()
         vars(self)["backbone"] = backbone
         self.largest, self.grid = tuple(largest), max(backbone.image_size // 7, 32)
-        self.weight = nn.Parameter(torch.zeros(channels, _KERNEL, _KERNEL))
-        self.bias = nn.Parameter(torch.zeros(()))
+        self.weight = nn.Parameter(torch.zeros(channels, _KERNEL, _KERNEL).float())
+        self.bias = nn.Parameter(torch.zeros(()).float())
 
     def place(self, device: torch.device) -> Self:
         if self.device != device:

@@ -45,7 +45,7 @@ class PictureNames:
 
     def claim(self, image: PathLike) -> Path:
         """NAME.boxes.png for NAME.jpg, then NAME.boxes-2.png and so on."""
-        stem = os.fsencode(Path(image).stem.replace("\\", "_"))[:200].decode(errors="ignore")
+        stem = os.fsencode(Path(image).stem.replace("\\", "_"))[:200].decode(errors="replace")
         path, number = self._folder / f"{stem}.boxes.png", 1
         while path.is_symlink() or _identity(os.path.realpath(path)) in self._taken:
             path = self._folder / f"{stem}.boxes-{(number := number + 1)}.png"

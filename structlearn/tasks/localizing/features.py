@@ -29,7 +29,7 @@ def as_pixels(image: Image.Image) -> Tensor:
 
 def pixel_channels(pixels: Tensor) -> Tensor:
     """What cells average: bytes (3, H, W) to 18 gradient directions and 6 contrasts, (24, H, W)."""
-    colours = pixels / 255
+    colours = pixels.float() / 255
     return torch.cat([_gradients(colours), _contrasts(colours)])
 
 
@@ -82,6 +82,6 @@ def _contrasts(colours: Tensor) -> Tensor:
 @lru_cache(maxsize=1024)
 def _averaging(pixels: int, cells: int, device: torch.device) -> Tensor:
     """Weights (cells, pixels) that fall from a cell's centre to its neighbours' centres."""
-    places = (torch.arange(pixels, device=device) + 0.5) * cells / pixels - 0.5
+    places = (torch.arange(pixels, device=device).float() + 0.5) * cells / pixels - 0.5
     weights = (1 - (places - torch.arange(cells, device=device)[:, None]).abs()).clamp(min=0)
     return weights / weights.sum(1, keepdim=True)

@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -39,6 +40,13 @@ _HIT = 0.5  # the IoU from which a box counts as found
 _MOST_BOXES_FOR_FRANK_WOLFE = 2000  # it keeps a few hundred kilobytes of constraints for each
 _GRADIENT_VISITS = 12_000  # to examples, by default, in two to ten passes
 _NOT_SAVED = {"backbone", "device", "progress"}
+
+
+@contextmanager
+def _without_autocast() -> Iterator[None]:
+    """A model's features and scores must not depend on the caller's precision."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
 
 
 class Detection(NamedTuple):
@@ -106,6 +114,7 @@ class Localizer(Estimator):
     progress: bool = False
 
     @torch.inference_mode(False)
+    @_without_autocast()
     def fit(
         self,
         images: Iterable[ImageLike],
@@ -150,17 +159,21 @@ class Localizer(Estimator):
 
         train(solver, model, **({} if tuner else saving))
         if tuner and isinstance(model, CellModel):
-            history = train(tuner, FineTuning(model), **saving).history
+            try:
+                history = train(tuner, FineTuning(model), **saving).history
+            except KeyboardInterrupt:  # even before the first step, there is the solver's model
+                raise TrainingInterrupted(self.result_) from None
             if history[-1].primal >= history[0].primal:
                 problem = (
                     "fine-tuning did not lower the loss, and is undone; try a lower finetune_lr"
                 )
-                warnings.warn(problem, ConvergenceWarning, stacklevel=3)
+                warnings.warn(problem, ConvergenceWarning, stacklevel=4)
         return self
 
     def _adopt(self, model: BoxModel, result: Result | None) -> None:
         self.model_, self.result_ = model, result and replace(result, _state={})
 
+    @_without_autocast()
     def detect(self, image: ImageLike, top: int = 1) -> Detection:
         """The `top` best boxes in one image that do not overlap much, or as many as there are."""
         self._check_fitted()
@@ -198,6 +211,7 @@ class Localizer(Estimator):
         """The "corloc" of `evaluate`."""
         return self.evaluate(images, boxes)["corloc"]
 
+    @_without_autocast()
     def save(self, path: PathLike) -> None:
         """Write the model atomically. A pretrained backbone that was not changed is only named."""
         self._check_fitted()
@@ -205,6 +219,7 @@ class Localizer(Estimator):
         save_model(path, self.model_, settings)
 
     @classmethod
+    @_without_autocast()
     def load(
         cls,
         path: PathLike,
@@ -299,6 +314,6 @@ def _report_stand_ins(fits: Sequence[float]) -> None:
     if poor := sum(fit < _HIT for fit in fits):
         problem = "are too small or oddly shaped to be found; the nearest boxes stand in"
         message = f"{poor:,} of {len(fits):,} true boxes {problem} ({worst})"
-        warnings.warn(message, DataWarning, stacklevel=5)
+        warnings.warn(message, DataWarning, stacklevel=6)
     else:
         _log.info(f"the nearest boxes that are searched stand in for the true ones ({worst})")

@@ -77,8 +77,8 @@ class WindowModel(BoxModel):
     def __init__(self, sizes: Sequence[float], aspects: Sequence[float], mirror: bool) -> None:
         super().__init__()
         self.sizes, self.aspects, self.mirror = tuple(sizes), tuple(aspects), mirror
-        self.weight = nn.Parameter(torch.zeros(CHANNELS, _TEMPLATE, _TEMPLATE))
-        self.prior = nn.Parameter(torch.zeros(_PRIOR_TERMS))
+        self.weight = nn.Parameter(torch.zeros(CHANNELS, _TEMPLATE, _TEMPLATE).float())
+        self.prior = nn.Parameter(torch.zeros(_PRIOR_TERMS).float())
 
     @classmethod
     def covering(cls, sizes: Tensor, aspects: Tensor, mirror: bool) -> "WindowModel":
