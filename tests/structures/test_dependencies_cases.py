@@ -77,6 +77,23 @@ def test_a_word_that_can_only_hang_from_the_root(build, word):
     assert_close(s.marginals()[0, 1:].sum(1), torch.ones(4))
 
 
+@pytest.mark.parametrize("low", [-1e9, -1e18, torch.finfo().min, torch.finfo(torch.float64).min])
+@pytest.mark.parametrize("top", [[1], [2], [5], [1, 4], [2, 3], [3, 4, 5]])
+def test_a_very_low_score_acts_as_minus_infinity(build, low, top):
+    arcs, masked = torch.randn(12, 6, 6, dtype=torch.float64), torch.zeros(6, 6, dtype=torch.bool)
+    for word in top:  # these words can hang only from one another and from the root
+        masked[word] = torch.tensor([head not in (0, *top) for head in range(6)])
+    s, exact = [build(arcs.masked_fill(masked, value)) for value in (low, -inf)]
+    for method in ("argmax", "log_partition", "marginals", "entropy"):
+        assert_close(getattr(s, method)(), getattr(exact, method)(), rtol=0, atol=1e-10)
+
+
+def test_a_root_fixed_by_the_lowest_float_leaves_three_trees(backend):
+    arcs = torch.zeros(1, 4, 4)
+    arcs[0, 2, 1:] = torch.finfo().min
+    assert sl.Dependencies(arcs, backend=backend).log_partition().item() == pytest.approx(log(3))
+
+
 def test_every_output_is_a_tree_when_scores_tie(build, space):
     arcs = torch.cat([torch.zeros(1, 14, 14), torch.randint(2, (7, 14, 14)).float()])
     s = build(arcs, [13, 13, 12, 9, 8, 7, 3, 2])

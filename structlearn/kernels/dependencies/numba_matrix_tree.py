@@ -109,26 +109,30 @@ def _swap_with_first(matrix: Array, length: int, word: int) -> None:
 
 @helper
 def _eliminate_logs(
-    final: Array, length: int, single_root: bool, pivots: Array
-) -> tuple[float, int]:
-    """The log partition, and the word that changed places with word 1.
+    final: Array, length: int, single_root: bool, pivots: Array, swapped: Array
+) -> float:
+    """The log partition. `swapped` marks the words that changed places with word 1 in their turn.
 
-    A word with no head left but the single root has to go last. Two such words leave no tree.
+    A word with no head left but the single root has to go last, and so does one whose other heads
+    are so weak that its pivot would take the digits of the root's arcs.
     """
-    total, swapped = 0.0, 1
+    total = 0.0
     for word in range(length, 0, -1):
-        if single_root and swapped == 1 and _log_pivot(final, word, single_root) == -inf:
-            swapped = word
+        rival = -inf
+        for head in range(2, word + 1 if single_root else 0):
+            rival = max(rival, final[1, head])
+        swapped[word] = _log_pivot(final, word, single_root) < rival
+        if swapped[word]:
             _swap_with_first(final, length, word)
         pivot = pivots[word] = _log_pivot(final, word, single_root)
         if pivot == -inf:
-            return -inf, swapped
+            return -inf
         total += pivot
         for dependent in range(1, word):
             for head in range(word):
                 passed = final[dependent, word] + (final[word, head] - pivot)
                 final[dependent, head] = _log_add(final[dependent, head], passed)
-    return total, swapped
+    return total
 
 
 @helper
@@ -164,6 +168,7 @@ def log_partition_rows(
     size = arcs.shape[1]
     space, pivots = simd.aligned(5, size, simd.padded(size, values)), np.empty(size)
     table, weights, final, onward, back = space[0], space[1], space[2], space[3], space[4]
+    swapped = np.empty(size, np.bool_)
     for row in range(first, last):
         length = lengths[row]
         sound = fill_table(arcs[row], length, table)
@@ -181,12 +186,14 @@ def log_partition_rows(
                         marginals[row, word, head] = max(back[word, head] * weights[word, head], 0)
             continue
         _copy(table, length, final)
-        total, swapped = _eliminate_logs(final, length, single_root, pivots)
+        total = _eliminate_logs(final, length, single_root, pivots, swapped)
         values[row] += total
         if len(marginals) and total > -inf:
             _restore_logs(final, length, single_root, pivots, back)
-            _swap_with_first(final, length, swapped)
-            _swap_with_first(back, length, swapped)
+            for word in range(2, length + 1):
+                if swapped[word]:
+                    _swap_with_first(final, length, word)
+                    _swap_with_first(back, length, word)
             for word in range(1, length + 1):
                 for head in range(length + 1):
                     share = _share(table[word, head], final[word, head])

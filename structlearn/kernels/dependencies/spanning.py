@@ -28,15 +28,17 @@ def _log_share(part: Tensor, whole: Tensor) -> Tensor:
 
 
 def _possible_root_first(scores: Tensor) -> Tensor:
-    """An order (B, N) that swaps word 1 with a word that can be above all the others, if any can.
+    """An order (B, N) that swaps word 1 with the word that all others reach by the best arcs.
 
-    With that word eliminated last, no pivot is zero unless there is no tree.
+    With that word eliminated last, no pivot is zero unless there is no tree. Nor is one far below
+    the arcs of the best tree, which would take the digits of the root's arcs.
     """
     positions = torch.arange(scores.shape[1], device=scores.device)
-    reaches = (scores[:, 1:, 1:] > -inf) | (positions[1:, None] == positions[1:])
-    for _ in range(len(positions).bit_length()):
-        reaches = reaches.double() @ reaches.double() > 0
-    top = reaches.sum(1).argmax(1, keepdim=True) + 1
+    # The weakest arc on the best way from each word up to each other.
+    weakest = scores.detach()[:, 1:, 1:].masked_fill(positions[1:, None] == positions[1:], inf)
+    for via in range(len(positions) - 1):
+        weakest = weakest.maximum(weakest[:, :, via, None].minimum(weakest[:, None, via]))
+    top = weakest.amin(1).argmax(1, keepdim=True) + 1
     return torch.where(positions == 1, top, positions.where(positions != top, 1))
 
 
@@ -101,6 +103,8 @@ def best_tree(scores: Tensor, single_root: bool) -> list[int] | None:
         words, entering = inside.nonzero()[:, 0].tolist(), scores[inside].masked_fill(inside, -inf)
         if single_root and entering[:, 1:].max() > -inf:
             entering[:, 0] = -inf
+            # Keep one arc from the root now, since a huge shift below would make them all tie.
+            scores[inside & (scores[:, 0] < scores[inside, 0].max()), 0] = -inf
         member, head = divmod(int(entering.argmax()), size)
         if entering[member, head] == -inf:
             return None
