@@ -1,11 +1,11 @@
 """The linear, arc-factored model of dependency trees."""
 
 from collections.abc import Callable, Sequence
+from math import nan
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.backends import Backend
@@ -28,8 +28,8 @@ class LinearArcs(LinearModel):
     Args:
         num_features: F.
         sparse_grad: whether integer and sparse inputs give `weight` a sparse gradient. Then a step
-            costs nothing for the features that it does not see. Turn it off for Adam, and for
-            second derivatives.
+            costs nothing for the features that it does not see. Turn it off for Adam, for
+            `torch.func` and for float16 weights.
         projective, single_root, backend, validate: passed on to the `Dependencies`.
     """
 
@@ -112,11 +112,14 @@ class LinearArcs(LinearModel):
 
 
 def _sum_weights(weight: Tensor, features: Tensor) -> Tensor:
-    """The sum of the weights of `features` (..., M), as (...)."""
-    flat = features.flatten()
-    if not flat.numel() or flat.min() >= 0:
+    """The sum of the weights of `features` (..., M), as (...). A feature past F gives NaN."""
+    flat, count = features.flatten(), len(weight)
+    lowest, highest = flat.aminmax() if flat.numel() else (0, 0)
+    if lowest >= 0 and highest < count:
         return weight.index_select(0, flat).view(features.shape).sum(-1)
-    terms = weight.index_select(0, flat.clamp(min=0)).where(flat >= 0, 0)
+    terms = weight.index_select(0, flat.clamp(0, count - 1)).where(flat >= 0, 0)
+    if highest >= count:
+        terms = terms.masked_fill(flat >= count, nan)
     return terms.view(features.shape).sum(-1)
 
 
@@ -136,15 +139,17 @@ class _SumWeights(torch.autograd.Function):
         return arcs
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         found, slopes = [], []
         for gradient, x in zip(upstream, ctx.saved_tensors, strict=True):
-            arcs = gradient[: len(x), : len(x)].nonzero(as_tuple=True)
+            moving = gradient[: len(x), : len(x)]
+            if moving.requires_grad:  # a slope of zero may still have a derivative
+                moving = torch.ones_like(moving)
+            arcs = moving.nonzero(as_tuple=True)
             found.append(x[arcs].flatten())
             slopes.append(gradient[arcs].repeat_interleave(x.shape[2]))
         features, values = torch.cat(found).long(), torch.cat(slopes)
-        kept = features >= 0
+        kept = (features >= 0) & (features < ctx.shape[0])
         index, values = features[kept][None], values[kept]
         return torch.sparse_coo_tensor(index, values, ctx.shape, check_invariants=False), None, None
 

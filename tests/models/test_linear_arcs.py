@@ -1,4 +1,4 @@
-from math import nan
+from math import log, nan
 
 import pytest
 import torch
@@ -53,6 +53,30 @@ def test_the_hinge_has_a_gradient_only_on_the_arcs_that_differ():
     s = model([torch.arange(121).view(11, 11, 1)])
     sl.hinge_loss(s, y).backward()
     assert model.weight.grad._nnz() == 2 * s.cost(y, s.loss_augmented_argmax(y)) > 0
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_second_derivatives_are_those_of_the_plain_product(form):
+    model, x = LinearArcs(FEATURES), torch.randint(-1, FEATURES, (4, 4, 3))
+
+    def curvature(s):
+        loss = sl.crf_loss(s, torch.tensor([[2, 0, 2]]))
+        (gradient,) = torch.autograd.grad(loss, model.weight, create_graph=True)
+        penalty = (gradient.to_dense() + model.weight).square().sum()
+        return torch.autograd.grad(penalty, model.weight)[0].to_dense()
+
+    plain = sl.Dependencies((counts(x) @ model.weight)[None])
+    assert_close(curvature(model([FORMS[form](x)])), curvature(plain))
+
+
+@pytest.mark.parametrize("sparse_grad", [True, False])
+def test_an_unchecked_feature_out_of_range_spoils_only_its_row(sparse_grad):
+    model = LinearArcs(FEATURES, sparse_grad=sparse_grad, validate=False)
+    good = torch.zeros(3, 3, 1, dtype=torch.int64)
+    totals = model([good + FEATURES, good]).log_partition()
+    assert_close(totals, torch.tensor([nan, log(2)]), equal_nan=True)
+    totals.sum().backward()
+    assert_close(model.weight.grad.to_dense(), 2 * torch.eye(FEATURES)[0])
 
 
 def test_the_joint_feature_sums_the_arcs_features():

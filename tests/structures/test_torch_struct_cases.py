@@ -7,10 +7,11 @@ from math import inf, log, nan
 import pytest
 import torch
 import torch_struct
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import structlearn as sl
-from structlearn.errors import BackendError, InputError, InputTypeError
+from structlearn.errors import BackendError, InputError, InputTypeError, NotSupportedError
 from tests.conformance.suite import LOSSES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*arg_constraints")
@@ -116,6 +117,20 @@ def test_second_derivatives(kind):
         return s.log_partition(), s.entropy()
 
     assert torch.autograd.gradgradcheck(values, [scores.requires_grad_()], fast_mode=True)
+
+
+@each_kind
+@pytest.mark.parametrize("method", ["log_partition", "marginals", "entropy"])
+@pytest.mark.filterwarnings("ignore:.*jit.script")
+def test_transforms_and_dual_tensors_are_refused(kind, method):
+    def value(scores):
+        return getattr(sl.TorchStruct(kind, scores), method)().sum()
+
+    scores = torch.randn(2, *SHAPES[kind])
+    with pytest.raises(NotSupportedError, match=r"torch\.func"):
+        torch.func.grad(value)(scores)
+    with forward_ad.dual_level(), pytest.raises(NotSupportedError, match="dual tensors"):
+        value(forward_ad.make_dual(scores, torch.ones_like(scores)))
 
 
 def test_spans_may_come_in_any_order():

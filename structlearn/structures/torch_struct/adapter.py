@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from structlearn.errors import BackendError, InputError, InputTypeError
+from structlearn.errors import BackendError, InputError, InputTypeError, NotSupportedError
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.padding import PAD
 from structlearn.structures.builtin import BuiltinStructure, as_pytree, entropy_of
@@ -139,8 +140,18 @@ class TorchStruct(BuiltinStructure):
         costs = costs.masked_fill(self._is_absent(y), inf)
         return costs.masked_fill(self._is_flawed(y_true) | self._bad_lengths(), nan)
 
+    def _refuse_transforms(self) -> None:
+        """The searches run autograd inside, which `torch.func` forbids and which drops tangents."""
+        transformed = torch._C._are_functorch_transforms_active()
+        if transformed or forward_ad.unpack_dual(self.scores).tangent is not None:
+            raise NotSupportedError(
+                "TorchStruct works with neither torch.func nor dual tensors. "
+                "Use backward or torch.autograd.grad"
+            )
+
     def _totals(self, semiring: Any, y_true: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The semiring's results (k, B), and the new tensor of potentials that they come from."""
+        self._refuse_transforms()
         layout, bad = self._layout(), self._bad_rows()
         scores = self.scores.double().where(layout.used(), -inf)
         scores = scores.masked_fill(bad.view(-1, *[1] * (scores.dim() - 1)), -inf)
@@ -189,6 +200,7 @@ class TorchStruct(BuiltinStructure):
             return self._totals(_semirings().Log)[0][0]
 
     def _total_and_marginals(self) -> tuple[Tensor, Tensor]:
+        self._refuse_transforms()
         recording = self._is_recording()
         with torch.inference_mode(False), torch.enable_grad():
             scores = (self if recording else self._detached()).scores.double().requires_grad_()
