@@ -60,7 +60,11 @@ class CRF(nn.Module):
         chain = self._chain(emissions, mask)
         if reduction not in _REDUCTIONS:
             raise InputError(f"invalid reduction: {reduction}")
-        losses = crf_loss(chain, tags if self.batch_first else tags.T, "none")
+        try:
+            losses = crf_loss(chain, tags if self.batch_first else tags.T, "none")
+        except InputError as error:
+            name = "tags" if self.batch_first else "tags.T"
+            raise InputError(f"in y = {name}, indexed [row, position]: {error}") from None
         if reduction == "token_mean":
             return -losses.sum() / (tags.numel() if chain.mask is None else chain.mask.sum())
         if reduction == "none":

@@ -1,13 +1,17 @@
 """Which labels may start a chain, follow one another, and end it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from math import inf
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from structlearn import schemes
 from structlearn.errors import InputError, InputTypeError
+
+_COPIES: Any = WeakIdKeyDictionary()
 
 
 class Constraints:
@@ -33,7 +37,6 @@ class Constraints:
         shapes = [tuple(mask.shape) for mask in (self.transitions, self.start, self.end)]
         if shapes != [(count, count), (count,), (count,)]:
             raise InputError(f"constraints must have shapes (K, K), (K,) and (K,), got {shapes}")
-        self._copies: dict[torch.device, list[Tensor]] = {}
 
     @classmethod
     def from_labels(
@@ -45,6 +48,7 @@ class Constraints:
         document does.
         """
         scheme = schemes.scheme_name(scheme)
+        check_ordered(labels)
         schemes.check_labels(labels, scheme)
         if len(set(labels)) != len(labels):
             raise InputError(f"labels must differ from one another, got {list(labels)}")
@@ -64,20 +68,11 @@ class Constraints:
         end: Iterable[int] | None = None,
     ) -> "Constraints":
         """Allow only the (previous, next) pairs in `moves`, and the labels in `start` and `end`."""
-
-        def mask(name: str, entries: Iterable[tuple[int, ...]], dims: int) -> Tensor:
-            allowed = torch.zeros([num_labels] * dims, dtype=torch.bool, device="cpu")
-            for entry in map(tuple, entries):
-                if len(entry) != dims or not all(label in range(num_labels) for label in entry):
-                    raise InputError(f"{name} holds {entry}; labels run from 0 to {num_labels - 1}")
-                allowed[entry] = True
-            return allowed
-
         boundary = [
-            None if labels is None else mask(name, zip(labels), 1)
+            None if labels is None else _listed(name, labels, num_labels, dims=1)
             for name, labels in (("start", start), ("end", end))
         ]
-        return cls(mask("moves", moves, 2), *boundary)
+        return cls(_listed("moves", moves, num_labels, dims=2), *boundary)
 
     @property
     def num_labels(self) -> int:
@@ -89,21 +84,51 @@ class Constraints:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The scores (K, K), (K,) and (K,), with `-inf` where forbidden. None stands for zeros."""
         zeros = transitions.new_zeros(self.num_labels)
-        moves, first, last = self._on(transitions.device)
+        masks = self.transitions, self.start, self.end
+        moves, first, last = [on_device(mask, transitions.device) for mask in masks]
         return (
             transitions.where(moves, -inf),
             (zeros if start is None else start).where(first, -inf),
             (zeros if end is None else end).where(last, -inf),
         )
 
-    def _on(self, device: torch.device) -> list[Tensor]:
-        masks = [self.transitions, self.start, self.end]
-        if device.type != "cuda" or torch.compiler.is_compiling():
-            return [mask.to(device) for mask in masks]
-        if device not in self._copies:  # copying to a card waits for it, so do it once
-            with torch.inference_mode(False):
-                self._copies[device] = [mask.to(device) for mask in masks]
-        return self._copies[device]
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_copies": {}}
+def check_ordered(labels: Sequence[str]) -> None:
+    """Raise if the order of `labels` may not be that of their numbers, as in a `label2id` dict."""
+    if isinstance(labels, str | Set | Mapping) or not hasattr(labels, "__len__"):
+        raise InputTypeError(f"labels must be a list of names in order, got {labels!r:.60}")
+
+
+def on_device(setting: Tensor, device: torch.device) -> Tensor:
+    """`setting.to(device)`, copied once: a copy waits for the card, and no CUDA graph holds one."""
+    if setting.device == device or torch.compiler.is_compiling():
+        return setting.to(device)
+    copies: dict[tuple[torch.device, int], Tensor] = _COPIES.setdefault(setting, {})
+    key = device, 0 if setting.is_inference() else setting._version
+    if key not in copies:
+        with torch.inference_mode(False):
+            copy = setting.to(device)
+        if type(copy) is not Tensor:  # a fake tensor must not outlive its mode
+            return copy
+        copies[key] = copy
+    return copies[key]
+
+
+def _listed(name: str, entries: Any, num_labels: int, dims: int) -> Tensor:
+    """Bools with `dims` axes of K, true at `entries`: labels, or pairs of labels."""
+    rule = f"{name} must list {'labels' if dims == 1 else '(previous, next) pairs'} as integers"
+    if not isinstance(entries, Iterable):
+        raise InputTypeError(f"{rule}, got {entries!r:.60}")
+    allowed = torch.zeros([num_labels] * dims, dtype=torch.bool, device="cpu")
+    for entry in entries:
+        parts = entry if dims > 1 and isinstance(entry, Iterable) else [entry]
+        labels = tuple(part.tolist() if hasattr(part, "tolist") else part for part in parts)
+        # torch would read a bool as a mask, and allow everything.
+        if any(isinstance(label, bool) or not isinstance(label, int) for label in labels):
+            raise InputTypeError(f"{rule}, but holds {entry!r:.60}")
+        if len(labels) != dims:
+            raise InputError(f"{rule}, but holds {entry!r:.60}")
+        if not all(0 <= label < num_labels for label in labels):
+            raise InputError(f"{name} holds {labels}; labels run from 0 to {num_labels - 1}")
+        allowed[labels] = True
+    return allowed

@@ -67,12 +67,12 @@ class BoxLayer(nn.Module):
         as it would alone, whatever the padding holds.
         """
         check_tensor("features", features, "floats")
-        if features.dim() != 4 or features.shape[1] != self.conv.in_channels:
+        shape, channels = features.shape, self.conv.in_channels
+        if len(shape) != 4 or shape[1] != channels or shape[2] == 0 or shape[3] == 0:
             raise InputError(
-                f"features must have shape (B, {self.conv.in_channels}, H, W), "
-                f"got {tuple(features.shape)}"
+                f"features must have shape (B, {channels}, H, W) with H, W ≥ 1, got {tuple(shape)}"
             )
-        rows, _, height, width = features.shape
+        rows, _, height, width = shape
         ys, xs = [torch.arange(side, device=features.device) for side in (height, width)]
         if shapes is not None:
             check_tensor("shapes", shapes, "integers", features)

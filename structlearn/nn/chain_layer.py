@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from structlearn.constraints import Constraints
+from structlearn.constraints import Constraints, on_device
 from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.nn.parameters import zero_parameter
@@ -66,10 +66,9 @@ class ChainLayer(nn.Module):
                 longer document does.
             options: the constructor's.
         """
-        if isinstance(labels, str | set | frozenset):
-            raise InputTypeError(f"labels must be a list of names in order, got {labels!r:.60}")
+        constraints = Constraints.from_labels(labels, scheme, boundary_rules=boundary_rules)
         layer = cls(len(labels), **options)
-        layer._constraints = Constraints.from_labels(labels, scheme, boundary_rules=boundary_rules)
+        layer._constraints = constraints
         return layer
 
     @classmethod
@@ -119,7 +118,7 @@ class ChainLayer(nn.Module):
             end=end,
             mask=mask,
             allowed=allowed,
-            costs=costs if isinstance(costs, str) else costs.to(start.device, non_blocking=True),
+            costs=costs if isinstance(costs, str) else on_device(costs, start.device),
             backend=self.backend,
             validate=self.validate,
         )
@@ -133,8 +132,9 @@ def _cost_setting(costs: Any, num_labels: int) -> ChainCosts:
     if isinstance(costs, Tensor) and costs.is_meta:
         raise InputError("costs is on the meta device, where it has no values: pass it as a list")
     if not isinstance(costs, str):
+        dtype = None if isinstance(costs, Tensor) else torch.float64
         try:
-            costs = torch.as_tensor(costs, device="cpu").detach().clone()
+            costs = torch.as_tensor(costs, dtype=dtype, device="cpu").detach().clone()
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputTypeError(f"costs must be a name or numbers, got {costs!r:.60}") from error
     # A chain of no rows finds a wrong name or shape now, rather than at the first batch.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from structlearn import schemes
+from structlearn.constraints import check_ordered
 from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.chain import paths
 from structlearn.kernels.chain.reference import Lattice
@@ -54,6 +55,7 @@ def span_confidences(
     """
     y = _labels(chain, y)
     y = checked(y, chain._output_faults(y, "y", True))
+    check_ordered(labels)
     if len(labels) != chain.emissions.shape[2]:
         raise InputError(f"labels has {len(labels)} names for {chain.emissions.shape[2]} labels")
     schemes.check_labels(labels)

@@ -55,10 +55,15 @@ def test_a_padded_map_scores_as_it_would_alone():
         (lambda: BoxLayer(0), "channels"),
         (lambda: BoxLayer(1, kernel_size=2), "odd"),
         (lambda: BoxLayer(1, costs=-1), "costs"),
-        (lambda: BoxLayer(3)(torch.zeros(1, 8, 8, 3)), r"\(B, 3, H, W\), got \(1, 8, 8, 3\)"),
+        (lambda: BoxLayer(3)(torch.zeros(1, 8, 8, 3)), r"\(B, 3, H, W\).*got \(1, 8, 8, 3\)"),
         (lambda: BoxLayer(1)(torch.zeros(2, 1, 3, 3), torch.tensor([3, 3])), "shapes has shape"),
     ],
 )
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_a_map_without_cells_is_an_error():
+    with pytest.raises(ValueError, match=r"H, W ≥ 1, got \(1, 3, 0, 4\)"):
+        sl.nn.BoxLayer(3)(torch.zeros(1, 3, 0, 4))

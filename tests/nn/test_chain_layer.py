@@ -2,6 +2,7 @@ import itertools
 import re
 from math import inf, log
 
+import numpy as np
 import pytest
 import torch
 
@@ -66,8 +67,10 @@ def test_a_forbidden_truth_is_an_error_naming_row_and_position(loss, mask):
         loss(chain, torch.tensor([[1, 2], [0, 2]]))
 
 
-def test_listed_moves():
-    layer = ChainLayer.from_moves(3, [(0, 0), (0, 1), (1, 2), (2, 2)], start=[0], end=[2])
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor, torch.ByteTensor])
+def test_listed_moves(form):
+    moves = form([(0, 0), (0, 1), (1, 2), (2, 2)])
+    layer = ChainLayer.from_moves(3, moves, start=form([0]), end=form([2]))
     assert possible_paths(layer, 4) == [(0, 0, 1, 2), (0, 1, 2, 2)]
 
 
@@ -93,6 +96,21 @@ def test_constraints_and_costs_survive(make):
     cost = layer(torch.zeros(1, 1, 3)).cost(torch.tensor([[0]]), torch.tensor([[1]]))
     assert cost.item() == pytest.approx(1.001)
     assert list(layer.state_dict()) == ["transitions", "start", "end"]
+
+
+def test_listed_costs_keep_their_digits_in_float64():
+    chain = ChainLayer(2, costs=[0.1, 0.1]).double()(torch.zeros(1, 1, 2))
+    assert sl.hinge_loss(chain, torch.tensor([[0]])).item() == 0.1
+
+
+def test_costs_are_copied_to_another_device_once_per_change():
+    layer, emissions = ChainLayer(2, costs=[1, 2], device="meta"), torch.zeros(1, 1, 2).to("meta")
+    with torch.inference_mode():
+        first = layer(emissions).costs
+    assert layer(emissions).costs is first
+    assert not first.is_inference()
+    layer.costs[0] = 3
+    assert layer(emissions).costs is not first
 
 
 def test_settings_and_parameters_reach_the_chain():
@@ -121,6 +139,13 @@ def test_settings_and_parameters_reach_the_chain():
         (lambda: ChainLayer(2, costs=torch.ones(2, device="meta")), "pass it as a list"),
         (lambda: ChainLayer.from_labels(["O", "NOUN"]), "NOUN"),
         (lambda: ChainLayer.from_labels(set(BIO)), "in order"),
+        (lambda: ChainLayer.from_labels({"B-X": 1, "I-X": 2, "O": 0}), "in order"),
+        (lambda: ChainLayer.from_labels({"B-X": 1, "I-X": 2, "O": 0}.keys()), "in order"),
+        (lambda: ChainLayer.from_moves(2, torch.eye(2).bool()), "pairs as integers"),
+        (lambda: ChainLayer.from_moves(2, [(0.0, 1.0)]), "pairs as integers"),
+        (lambda: ChainLayer.from_moves(2, [0, 1]), "pairs as integers"),
+        (lambda: ChainLayer.from_moves(2, [], start=[True, False]), "start must list labels"),
+        (lambda: ChainLayer.from_moves(2, [], end=1), "end must list labels"),
         (lambda: ChainLayer.from_labels(BIO, "IO"), "scheme"),
         (lambda: ChainLayer.from_moves(2, [(0, 2)]), "moves"),
         (lambda: ChainLayer(2)(torch.zeros(1, 4, 3)), r"\(B, T, 2\), got \(1, 4, 3\)"),

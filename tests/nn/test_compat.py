@@ -100,3 +100,10 @@ def test_a_hole_in_the_mask_is_left_out_and_never_read():
 def test_a_tag_out_of_range_is_an_error(tag):
     with pytest.raises(ValueError, match=f"is {tag}"):
         CRF(4)(EMISSIONS, TAGS + tag)
+
+
+def test_an_error_says_which_way_round_its_index_is():
+    tags = TAGS.clone()
+    tags[2, 1] = 7
+    with pytest.raises(ValueError, match=r"y = tags\.T,.* y\[1, 2\] is 7"):
+        CRF(4)(EMISSIONS, tags)

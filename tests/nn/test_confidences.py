@@ -71,5 +71,7 @@ def test_mistakes_are_named():
             call(chain.emissions, None)
     with pytest.raises(ValueError, match="3 names for 2 labels"):
         span_confidences(chain, ["O", "B-X", "I-X"])
+    with pytest.raises(TypeError, match="in order"):
+        span_confidences(chain, {"B-X": 1, "O": 0})
     with pytest.raises(ValueError, match="NOUN"):
         span_confidences(chain, ["O", "NOUN"])
