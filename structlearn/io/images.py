@@ -102,6 +102,8 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255
         image = Image.fromarray(_as_bytes(np.asarray(image)))
+    if image.mode == "La":  # Pillow converts it to this mode alone
+        image = image.convert("LA")
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

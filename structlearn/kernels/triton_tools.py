@@ -48,7 +48,7 @@ def kernel(function: Callable[..., None]) -> Any:
 def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **constants: int) -> None:
     """Run the kernel `program` on the device of its first argument, and on torch's stream there.
 
-    Tensors must be contiguous. `constants` holds the kernel's tile sizes and `num_warps`.
+    Tensors must be contiguous. `constants` holds the kernel's tile sizes and Triton's options.
     """
     if 0 in grid:
         return

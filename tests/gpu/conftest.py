@@ -1,5 +1,6 @@
 """The `backend` of these tests is Triton: once in its interpreter, and once on a card."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,7 +15,14 @@ def _interpreter():
 
 
 @pytest.fixture
-def watch():
+def working_interpreter():
+    triton = pytest.importorskip("triton", reason="Triton is not installed")
+    if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("the interpreter of Triton 3.6 needs a NumPy before 2.4")
+
+
+@pytest.fixture
+def watch(working_interpreter):
     """Runs the kernels in the interpreter, and fails any race or access out of bounds."""
     with _interpreter().interpreted() as watch:
         yield watch

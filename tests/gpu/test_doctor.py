@@ -9,9 +9,8 @@ from structlearn.cli import main
 from structlearn.kernels.chain import numba_backend
 
 
-def test_doctor_checks_every_back_end_that_can_run():
+def test_doctor_checks_every_back_end_that_can_run(working_interpreter):
     """This is also the one test of Triton's interpreter as a user starts it."""
-    pytest.importorskip("triton", reason="Triton is not installed")
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "structlearn", "doctor"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)

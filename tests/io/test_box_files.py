@@ -295,3 +295,25 @@ def test_a_table_of_polygons_or_rotated_boxes_is_refused(read):
 
 def test_coco_may_give_one_value_under_two_spellings(read):
     assert read(coco({"filename": "é 1.png"})) == {"é 1.png": [BOX]}
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda degrees: coco(attributes={"occluded": False, "rotation": degrees}),
+        lambda degrees: VOC.replace(
+            "</object>",
+            f"<attributes><attribute><name>rotation</name><value>{degrees}</value></attribute>"
+            "</attributes></object>",
+        ),
+        lambda degrees: (
+            '<annotations><image name="é 1.png"><box label="chât" xtl="10" ytl="20" xbr="50.5" '
+            f'ybr="80" rotation="{degrees}"/></image></annotations>'
+        ),
+    ],
+    ids=["coco", "voc", "cvat"],
+)
+def test_a_box_that_cvat_rotated_is_refused(read, export):
+    assert read(export(0.0)) == read(export(180)) == {"é 1.png": [BOX]}
+    with pytest.raises(FileFormatError, match="the box is rotated"):
+        read(export(30.5))

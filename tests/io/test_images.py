@@ -164,3 +164,8 @@ def test_values_just_beyond_12_bits_are_not_clipped():
         16,
         17,
     ]
+
+
+@pytest.mark.parametrize("mode", ["La", "RGBa"])
+def test_premultiplied_transparency_becomes_white(mode):
+    assert read_image(Image.new(mode, (2, 2))).getpixel((0, 0)) == (255, 255, 255)

@@ -9,6 +9,7 @@ from structlearn.io.boxes.records import (
     Entry,
     Place,
     check_marks,
+    check_upright,
     is_set,
     keyword,
     make_box,
@@ -18,7 +19,7 @@ from structlearn.io.boxes.records import (
 _Record = dict[str, Any]
 _USED = {
     *("images", "annotations", "categories", "id", "name", "filename", "width", "height"),
-    *("imageid", "categoryid", "bbox", "iscrowd"),
+    *("imageid", "categoryid", "bbox", "iscrowd", "attributes", "rotation"),
 }
 
 
@@ -47,6 +48,8 @@ def read_coco(path: Path, text: str) -> list[Entry]:
             raise place.error(f'no category has the id {label!r:.40} of its "category_id"')
         if not isinstance(values, list) or len(values) != 4:
             raise place.error(f'"bbox" must be [x, y, width, height], found {values!r:.60}')
+        if isinstance(attributes := annotation.get("attributes"), dict):  # CVAT's addition
+            check_upright(place, attributes.get("rotation"))
         numbers += [(place, value) for value in values if isinstance(value, str)]
         label = labels[label] if labels else _key(annotation.get("categoryid", ""))
         crowd = is_set(annotation.get("iscrowd"))

@@ -1,7 +1,7 @@
 """CVAT for images: one XML file, with corners in pixels."""
 
 from structlearn.io.boxes.markup import Element
-from structlearn.io.boxes.records import Entry, make_box, parse_number, stated_size
+from structlearn.io.boxes.records import Entry, check_upright, make_box, stated_size
 
 _CORNERS = ("xtl", "ytl", "xbr", "ybr")
 
@@ -13,8 +13,7 @@ def read_cvat(root: Element) -> list[Entry]:
         size = stated_size(image.place, image.get("height"), image.get("width"))
         entry = Entry((image.require("name"),), image.place, size=size, split=image.get("subset"))
         for box in image.all("box"):
-            if parse_number(box.place, box.get("rotation") or 0) % 180:
-                raise box.place.error("the box is rotated, but only upright boxes can be read")
+            check_upright(box.place, box.get("rotation"))
             corners = [box.require(corner) for corner in _CORNERS]
             entry.boxes.append(make_box(box.place, box.require("label"), corners, "corners"))
         entries.append(entry)

@@ -89,6 +89,12 @@ def parse_number(place: Place, value: object) -> float:
     return float(text)
 
 
+def check_upright(place: Place, degrees: object) -> None:
+    """Refuse a rotated box. A text that is no number, such as "front", is not a rotation."""
+    if _NUMBER.fullmatch(text := str(degrees).strip().replace(",", ".")) and float(text) % 180:
+        raise place.error("the box is rotated, but only upright boxes can be read")
+
+
 def check_marks(numbers: Iterable[tuple[Place, object]], mark: str = ",") -> None:
     """Refuse a file that leaves open whether `mark`, as in 1,234, comes before decimals."""
     doubtful = None

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -14,6 +13,7 @@ from structlearn.io.boxes.records import (
     Layout,
     Place,
     check_marks,
+    check_upright,
     is_set,
     keyword,
     make_box,
@@ -49,7 +49,6 @@ _LAYOUTS: list[tuple[Layout, tuple[str, ...]]] = [
     ("corner and size", ("x1", "y1", "w", "h")),
     ("corner and size", ("x", "y", "w", "h")),
 ]
-_TURNED = re.compile(r"[-+]?[0.,]*[1-9][\d.,]*")  # a number that is not 0
 _NO_VALUE = ("", "na", "n/a", "nan", "null", "none")
 
 
@@ -71,8 +70,7 @@ def read_table(path: Path, text: str) -> list[Entry]:
         cells = {role: row[column] for role, column in header.columns.items()}
         if not cells["image"]:
             raise place.error("the row names no image")
-        if _TURNED.fullmatch(cells.get("angle", "")):
-            raise place.error("the box is rotated, but only upright boxes can be read")
+        check_upright(place, cells.get("angle"))
         key = cells["image"], cells.get("split")
         if key not in entries:
             size = stated_size(place, cells.get("height"), cells.get("width"))

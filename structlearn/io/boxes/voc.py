@@ -3,7 +3,14 @@
 from pathlib import Path
 
 from structlearn.io.boxes.markup import Element
-from structlearn.io.boxes.records import Entry, Place, check_marks, make_box, stated_size
+from structlearn.io.boxes.records import (
+    Entry,
+    Place,
+    check_marks,
+    check_upright,
+    make_box,
+    stated_size,
+)
 from structlearn.io.images import SUFFIXES
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
@@ -19,6 +26,9 @@ def read_voc(root: Element, name: str) -> Entry:
     for thing in root.all("object"):
         if not thing.all("bndbox"):  # the boxes of its <part>s lie a level deeper
             raise thing.place.error("<object> has no <bndbox>")
+        for attribute in (each for group in thing.all("attributes") for each in group.children):
+            if attribute.get("name") == "rotation":  # CVAT's addition
+                check_upright(attribute.place, attribute.get("value"))
         for box in thing.all("bndbox"):
             numbers.append((thing, box.place, [box.require(corner) for corner in _CORNERS]))
     check_marks((where, value) for _, where, values in numbers for value in values)

@@ -21,7 +21,8 @@ _IN_REGISTERS = [
     {"HEIGHT": 32, "WIDTH": 32, "IN_REGISTERS": True, "num_warps": 4},
     {"HEIGHT": 64, "WIDTH": 64, "IN_REGISTERS": True, "num_warps": 8},
 ]
-_BY_TILES = {"HEIGHT": 16, "WIDTH": 128, "IN_REGISTERS": False, "num_warps": 4}
+# Left to itself, some versions of ptxas spill a register here to fit more programs on the card.
+_BY_TILES = {"HEIGHT": 16, "WIDTH": 128, "IN_REGISTERS": False, "num_warps": 4, "maxnreg": 255}
 _LABEL_TILE = {"STEPS": 16, "WIDTH": 32, "num_warps": 4}
 _EDGE_TILE = {"STEPS": 8, "HEIGHT": 8, "WIDTH": 32, "num_warps": 4}
 
