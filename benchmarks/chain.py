@@ -19,7 +19,7 @@ from benchmarks.harness import (
 
 SIZES = [(32, 128, 17), (32, 128, 49), (16, 64, 256), (1, 25, 17)]
 LENGTHS = [1_000, 10_000, 100_000]
-TORCH_STRUCT_LIMIT = 2e9  # its parallel scan makes B·T·K³ numbers, and keeps several such tensors
+TORCH_STRUCT_LIMIT = 1e8  # its parallel scan makes B·T·K³ numbers, and keeps several such tensors
 
 
 class Problem:
