@@ -19,6 +19,7 @@ from benchmarks.harness import (
 
 SIZES = [(32, 128, 17), (32, 128, 49), (16, 64, 256), (1, 25, 17)]
 LENGTHS = [1_000, 10_000, 100_000]
+TITLES = {"crf": "`crf_loss` + backward", "hinge": "`hinge_loss` + backward", "argmax": "`argmax`"}
 TORCH_STRUCT_LIMIT = 1e8  # its parallel scan makes B·T·K³ numbers, and keeps several such tensors
 
 
@@ -99,6 +100,16 @@ def growth():
         yield [f"{length:,}", *map(milliseconds, took.values()), f"{peak - peaks[0]:.0f} MB"]
 
 
+def breakdown(rows, length, labels):
+    """On one thread: what a call costs with next to no work, and what each position adds."""
+    torch.set_num_threads(1)
+    least, full = Problem(1, 2, labels).our_calls(), Problem(rows, length, labels).our_calls()
+    for name, title in TITLES.items():
+        took = compare({"least": least[name], "full": full[name]}, rounds=6)
+        each = (took["full"] - took["least"]) / (rows * length)
+        yield [title, milliseconds(took["least"]), f"{each * 1e9:.0f} ns"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--once", type=int, metavar="T", help="only make each call once, at this T")
@@ -111,10 +122,10 @@ def main():
     warnings.filterwarnings("ignore", module="torch")
     print(describe_machine("pytorch-crf", "torch-struct"))
     peers = ["against pytorch-crf", "against torch-struct"]
-    header = ["B, T, K", "`crf_loss` + backward", *peers, "`argmax`", *peers]
-    print_table([*header, "`hinge_loss` + backward"], (against_peers(*size) for size in SIZES))
-    header = ["T (B = 8, K = 17)", "`crf_loss` + backward", "`hinge_loss` + backward", "`argmax`"]
-    print_table([*header, "extra peak memory"], growth())
+    header = ["B, T, K", TITLES["crf"], *peers, TITLES["argmax"], *peers, TITLES["hinge"]]
+    print_table(header, (against_peers(*size) for size in SIZES))
+    print_table(["T (B = 8, K = 17)", *TITLES.values(), "extra peak memory"], growth())
+    print_table(["K = 17, one thread", "Each call", "Each position"], breakdown(*SIZES[0]))
 
 
 if __name__ == "__main__":
