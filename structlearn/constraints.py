@@ -6,12 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from structlearn import schemes
+from structlearn.devices import on_device
 from structlearn.errors import InputError, InputTypeError
-
-_COPIES: Any = WeakIdKeyDictionary()
 
 
 class Constraints:
@@ -97,21 +95,6 @@ def check_ordered(labels: Sequence[str]) -> None:
     """Raise if the order of `labels` may not be that of their numbers, as in a `label2id` dict."""
     if isinstance(labels, str | Set | Mapping) or not hasattr(labels, "__len__"):
         raise InputTypeError(f"labels must be a list of names in order, got {labels!r:.60}")
-
-
-def on_device(setting: Tensor, device: torch.device) -> Tensor:
-    """`setting.to(device)`, copied once: a copy waits for the card, and no CUDA graph holds one."""
-    if setting.device == device or torch.compiler.is_compiling():
-        return setting.to(device)
-    copies: dict[tuple[torch.device, int], Tensor] = _COPIES.setdefault(setting, {})
-    key = device, 0 if setting.is_inference() else setting._version
-    if key not in copies:
-        with torch.inference_mode(False):
-            copy = setting.to(device)
-        if type(copy) is not Tensor:  # a fake tensor must not outlive its mode
-            return copy
-        copies[key] = copy
-    return copies[key]
 
 
 def _listed(name: str, entries: Any, num_labels: int, dims: int) -> Tensor:

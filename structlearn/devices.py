@@ -1,8 +1,14 @@
-"""Turns a device's name into a device that is really there."""
+"""Finds the device that a name stands for, and keeps copies of settings there."""
+
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from structlearn.errors import BackendError
+
+_COPIES: Any = WeakIdKeyDictionary()
 
 
 def resolve_device(name: str | torch.device) -> torch.device:
@@ -19,3 +25,18 @@ def resolve_device(name: str | torch.device) -> torch.device:
         cause = f"torch finds {cards} CUDA cards" if torch.version.cuda else "torch has no CUDA"
         raise BackendError(f"device '{device}' is not available: this build of {cause}")
     return device
+
+
+def on_device(setting: Tensor, device: torch.device) -> Tensor:
+    """`setting.to(device)`, copied once: a copy waits for the card, and no CUDA graph holds one."""
+    if setting.device == device or torch.compiler.is_compiling():
+        return setting.to(device)
+    copies: dict[tuple[torch.device, int], Tensor] = _COPIES.setdefault(setting, {})
+    key = device, 0 if setting.is_inference() else setting._version
+    if key not in copies:
+        with torch.inference_mode(False):
+            copy = setting.to(device)
+        if type(copy) is not Tensor:  # a fake tensor must not outlive its mode
+            return copy
+        copies[key] = copy
+    return copies[key]

@@ -6,7 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from structlearn.constraints import Constraints, on_device
+from structlearn.constraints import Constraints
+from structlearn.devices import on_device
 from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.nn.parameters import zero_parameter
