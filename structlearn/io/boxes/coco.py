@@ -65,6 +65,7 @@ def _parse(path: Path, text: str) -> Any:
         record: _Record = {}
         for key, value in pairs:
             name = keywords.get(key) or keywords.setdefault(key, keyword(key))
+            # With `!=`, a NaN would differ from itself.
             if name in _USED and record.setdefault(name, value) not in (value,):
                 raise ValueError(f"an object has the key {key!r} twice")
         return record

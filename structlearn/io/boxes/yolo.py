@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from functools import cache
 from pathlib import Path
 
 from structlearn.errors import DataWarning, FileFormatError
@@ -76,16 +77,17 @@ def read_class_names(
 
     That is `given` if it lists them, or else the first in or above the folder, or else the first.
     """
-    if given.is_file() and (names := _names_in(given, encoding)):
+    names_in = cache(lambda file: _names_in(file, encoding))
+    if given.is_file() and (names := names_in(given)):
         return dict.fromkeys(homes, names)
     files = [file for file in files if folded(file.name).endswith((*_NAME_LISTS, *_NAME_SUFFIXES))]
     chosen: dict[Path, dict[int, str]] = {}
     for home in homes:
         above = [file for file in files if home.resolve().is_relative_to(file.parent.resolve())]
-        lists = ((file, names) for file in above + files if (names := _names_in(file, encoding)))
+        lists = ((file, names) for file in above + files if (names := names_in(file)))
         first, chosen[home] = next(lists, (given, {}))
         for file in files:
-            if file.parent == first.parent and _names_in(file, encoding) not in ({}, chosen[home]):
+            if file.parent == first.parent and names_in(file) not in ({}, chosen[home]):
                 problem = f"{first}: these class names are used, but {file.name} lists others"
                 warnings.warn(problem, DataWarning, stacklevel=5)
     return chosen
