@@ -55,7 +55,10 @@ def test_a_padded_map_scores_as_it_would_alone():
         (lambda: BoxLayer(0), "channels"),
         (lambda: BoxLayer(1, kernel_size=2), "odd"),
         (lambda: BoxLayer(1, costs=-1), "costs"),
-        (lambda: BoxLayer(3)(torch.zeros(1, 8, 8, 3)), r"\(B, 3, H, W\).*got \(1, 8, 8, 3\)"),
+        (
+            lambda: BoxLayer(3)(torch.zeros(1, 8, 8, 3)),
+            r"\(B, 3, H, W\) with H, W ≥ 1, got \(1, 8, 8, 3\)",
+        ),
         (lambda: BoxLayer(1)(torch.zeros(2, 1, 3, 3), torch.tensor([3, 3])), "shapes has shape"),
     ],
 )

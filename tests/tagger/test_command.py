@@ -140,12 +140,12 @@ def test_bad_input_gets_one_line_and_damages_nothing(run, tmp_path, command, mes
 
 def test_a_closed_pipe_ends_quietly(run, tmp_path):
     (tmp_path / "long.txt").write_text(columns() * 20_000, "utf-8")
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([*PROGRAM, "tag", "predict", "model", "long.txt"], **pipes) as process:
+    command = [*PROGRAM, "tag", "predict", "model", "long.txt"]
+    subprocess.run(command, capture_output=True, check=True)  # a first run announces compilation
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.readline()
         process.stdout.close()
-        said = [line for line in process.stderr if b"compiling kernels" not in line]
-        assert (said, process.wait()) == ([], 141)
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
 def test_ctrl_c_saves_the_best_model_and_the_run_resumes(run, tmp_path):
