@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from structlearn import plot as plot
     from structlearn import solvers as solvers
     from structlearn import testing as testing
-    from structlearn.constraints import Constraints as Constraints
     from structlearn.iou import box_iou as box_iou
+    from structlearn.labels.constraints import Constraints as Constraints
     from structlearn.losses import crf_loss as crf_loss
     from structlearn.losses import hinge_loss as hinge_loss
     from structlearn.losses import perceptron_loss as perceptron_loss
@@ -40,7 +40,7 @@ _HOMES = {
     "Boxes": "structures.boxes",
     "Candidates": "structures.candidates",
     "Chain": "structures.chain",
-    "Constraints": "constraints",
+    "Constraints": "labels.constraints",
     "Dependencies": "structures.dependencies",
     "Localizer": "tasks.localizing.localizer",
     "Structure": "structures.base",

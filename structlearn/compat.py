@@ -5,7 +5,7 @@ from itertools import compress
 from torch import Tensor, nn
 
 from structlearn.errors import InputError
-from structlearn.kernels.custom_ops import is_concrete
+from structlearn.kernels.runtime.custom_ops import is_concrete
 from structlearn.losses import crf_loss
 from structlearn.nn.parameters import zero_parameter
 from structlearn.structures.chain import Chain

@@ -1,5 +1,6 @@
 """Finds the device that a name stands for, and keeps copies of settings there."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,16 +28,25 @@ def resolve_device(name: str | torch.device) -> torch.device:
     return device
 
 
-def on_device(setting: Tensor, device: torch.device) -> Tensor:
-    """`setting.to(device)`, copied once: a copy waits for the card, and no CUDA graph holds one."""
-    if setting.device == device or torch.compiler.is_compiling():
-        return setting.to(device)
-    copies: dict[tuple[torch.device, int], Tensor] = _COPIES.setdefault(setting, {})
-    key = device, 0 if setting.is_inference() else setting._version
+def on_device(
+    setting: Tensor,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    convert: Callable[[Tensor], Tensor] = Tensor.contiguous,
+) -> Tensor:
+    """`convert(setting).to(device, dtype)`, made once.
+
+    A copy waits for the card, and no CUDA graph holds one.
+    """
+    if torch.compiler.is_compiling() or (dtype is None and setting.device == device):
+        return convert(setting).to(device, dtype)
+    copies: dict[tuple[Any, ...], Tensor] = _COPIES.setdefault(setting, {})
+    key = device, dtype, convert, 0 if setting.is_inference() else setting._version
     if key not in copies:
         with torch.inference_mode(False):
-            copy = setting.to(device)
-        if type(copy) is not Tensor:  # a fake tensor must not outlive its mode
+            copy = convert(setting).to(device, dtype)
+        # A fake tensor must not outlive its mode, nor a wrapped one its `torch.func` transform.
+        if type(copy) is not Tensor or torch.func.debug_unwrap(copy) is not copy:
             return copy
         copies[key] = copy
     return copies[key]

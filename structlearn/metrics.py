@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from structlearn import schemes
 from structlearn.errors import InputError
+from structlearn.labels import schemes
 
 __all__ = ["Report", "Scores", "accuracy", "entity_report", "label_report"]
 

@@ -7,7 +7,7 @@ import structlearn
 
 LAYERS = [
     {"__init__", "__main__", "cli"},
-    {"tasks", "plot", "testing"},
+    {"tasks", "hf", "plot", "testing"},
     {"solvers"},
     {"models", "nn", "compat"},
     {"losses"},
@@ -22,7 +22,7 @@ LAYERS = [
         "metrics",
         "optional",
         "padding",
-        "schemes",
+        "labels",
         "__version__",
     },
 ]

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from structlearn.errors import InputError
-from structlearn.kernels import simd
-from structlearn.kernels.compiled import Array, as_array, kernel
-from structlearn.kernels.custom_ops import is_concrete
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, as_array, kernel
+from structlearn.kernels.runtime.custom_ops import is_concrete
 
 _LOOKAHEAD = 48  # entries
 

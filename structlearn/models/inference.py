@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from structlearn.errors import InputError, InputTypeError
-from structlearn.kernels.compiled import Array
+from structlearn.kernels.runtime.compiled import Array
 from structlearn.models.linear_chain import LinearChain
 from structlearn.models.packed import Packed
 from structlearn.padding import PAD, pad

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from structlearn.constraints import Constraints
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend
+from structlearn.labels.constraints import Constraints
 from structlearn.models.base import LinearModel, zero_weights
 from structlearn.models.packed import Packed, as_features
 from structlearn.structures.chain import Chain, ChainCosts

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from structlearn.errors import InputError, InputTypeError
-from structlearn.kernels.compiled import Array
+from structlearn.kernels.runtime.compiled import Array
 from structlearn.kernels.sparse_product import SparseRows, sparse_product
 from structlearn.padding import as_tensor
 

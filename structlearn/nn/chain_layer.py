@@ -6,10 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from structlearn.constraints import Constraints
 from structlearn.devices import on_device
 from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.backends import Backend, check_backend
+from structlearn.labels.constraints import Constraints
 from structlearn.nn.parameters import zero_parameter
 from structlearn.structures.chain import Chain, ChainCosts
 from structlearn.structures.checks import check_count, check_tensor

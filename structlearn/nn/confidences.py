@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from structlearn import schemes
-from structlearn.constraints import check_ordered
 from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.chain import paths
 from structlearn.kernels.chain.reference import Lattice
+from structlearn.labels import schemes
+from structlearn.labels.constraints import check_ordered
 from structlearn.padding import PAD
 from structlearn.structures.chain import Chain
 from structlearn.structures.checks import checked

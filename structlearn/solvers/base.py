@@ -12,7 +12,7 @@ from torch import nn
 
 from structlearn.errors import ConvergenceWarning, InputError, InputTypeError, TrainingInterrupted
 from structlearn.io.text import PathLike
-from structlearn.kernels.compiled import Array, as_array
+from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.inference import in_mode
 from structlearn.solvers.checkpoint import Checkpoint
 from structlearn.solvers.monitor import Monitor

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from structlearn.errors import InputError
-from structlearn.kernels.compiled import Array, as_array, kernel
+from structlearn.kernels.runtime.compiled import Array, as_array, kernel
 from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import State
 

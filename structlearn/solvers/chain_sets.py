@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from structlearn.errors import InputError
-from structlearn.kernels.compiled import Array, as_array
+from structlearn.kernels.runtime.compiled import Array, as_array
+from structlearn.kernels.runtime.threads import run_rows
 from structlearn.kernels.sparse_product import SparseRows
-from structlearn.kernels.threads import run_rows
 from structlearn.models.linear_chain import LinearChain
 from structlearn.models.packed import Packed, bounds_of, ranges
 from structlearn.solvers import numba_blocks as blocks

@@ -11,7 +11,7 @@ from structlearn.errors import FileFormatError, InputError
 from structlearn.io.model_file import ModelFile, write_model_file
 from structlearn.io.output import check_writable
 from structlearn.io.text import PathLike
-from structlearn.kernels.compiled import as_array
+from structlearn.kernels.runtime.compiled import as_array
 from structlearn.solvers.monitor import Monitor
 from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import Check, State

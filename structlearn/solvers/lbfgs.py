@@ -9,7 +9,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from structlearn.kernels.compiled import as_array
+from structlearn.kernels.runtime.compiled import as_array
 from structlearn.solvers.base import Run
 from structlearn.solvers.monitor import Monitor
 from structlearn.solvers.problem import Problem

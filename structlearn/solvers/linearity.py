@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from structlearn.errors import InputError
-from structlearn.kernels.compiled import as_array
+from structlearn.kernels.runtime.compiled import as_array
 from structlearn.solvers.problem import Problem
 
 _EXAMPLES_TESTED = 4

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from structlearn.kernels.compiled import Array, as_array
+from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.inference import in_mode
 from structlearn.solvers.base import Run
 from structlearn.solvers.monitor import Monitor

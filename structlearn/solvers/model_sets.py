@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from structlearn.errors import InputError
-from structlearn.kernels.compiled import Array, as_array, helper, kernel
+from structlearn.kernels.runtime.compiled import Array, as_array, helper, kernel
 from structlearn.models.packed import bounds_of
 from structlearn.solvers import numba_blocks as blocks
 from structlearn.solvers.linearity import require_agreement, require_linear

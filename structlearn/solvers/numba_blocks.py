@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from structlearn.kernels.compiled import Array, helper, kernel
+from structlearn.kernels.runtime.compiled import Array, helper, kernel
 
 # Solving a block exactly is wasted while the others still move. So a visit ends after this many
 # steps, or once the block's gap has fallen to this share.

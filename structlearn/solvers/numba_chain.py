@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from structlearn.errors import InputError
-from structlearn.kernels import simd
 from structlearn.kernels.chain.numba_paths import label_cost
 from structlearn.kernels.chain.numba_viterbi import add_costs, best_path
-from structlearn.kernels.compiled import Array, helper, inlined, kernel
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, helper, inlined, kernel
 from structlearn.solvers import numba_blocks as blocks
 from structlearn.solvers.numba_blocks import Block, Entries, Planes
 
@@ -188,7 +188,9 @@ def _cost(corpus: Corpus, truth: Array, path: Array) -> float:
 
 
 @helper
-def _lead(corpus: Corpus, w: Array, emissions: Array, truth: Array, path: Array) -> float:
+def _score_difference(
+    corpus: Corpus, w: Array, emissions: Array, truth: Array, path: Array
+) -> float:
     """F(path) − F(truth), from the `emissions` at the positions where they differ."""
     labels, lead = corpus.num_labels, 0.0
     moves = w[corpus.num_features * labels :]
@@ -231,7 +233,7 @@ def _measure(
                 _emit(corpus, w, corpus.bounds[example] + t, emissions[t])
                 break
     for slot in range(1, size):
-        lead = _lead(corpus, w, emissions, truth, _path(entries, block, slot, truth))
+        lead = _score_difference(corpus, w, emissions, truth, _path(entries, block, slot, truth))
         block.violations[slot] = block.offsets[slot] + lead
         slack = max(slack, block.violations[slot])
     return slack
@@ -339,7 +341,7 @@ def frank_wolfe_pass(
         size = blocks.open_block(entries, example, block)
         slack = _measure(corpus, w, entries, example, block, size, search.emissions, False)
         cost = _cost(corpus, truth, path)
-        block.violations[size] = cost + _lead(corpus, w, search.emissions, truth, path)
+        block.violations[size] = cost + _score_difference(corpus, w, search.emissions, truth, path)
         if block.violations[size] > slack:
             block.members[size], block.offsets[size], block.alphas[size] = count, cost, 0.0
             entries.offsets[count], entries.alphas[count] = cost, 0.0

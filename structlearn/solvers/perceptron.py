@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from structlearn.kernels.compiled import Array, as_array
+from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.solvers.base import Run, Solver, saved_vector
 from structlearn.solvers.chain_sets import as_corpus, in_pieces, search_all
 from structlearn.solvers.monitor import Monitor

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from structlearn.errors import InputError, StructlearnError
-from structlearn.kernels.compiled import Array, as_array
+from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.losses import crf_loss, hinge_loss, perceptron_loss
 from structlearn.models.inference import Inputs, by_position, run_model
 from structlearn.models.packed import Packed
@@ -170,7 +170,7 @@ class Problem:
 
         def question(s: Structure, y: Tensor) -> tuple[Tensor, float]:
             known = s.cost(y, rival).item() if cost is None else cost
-            return s._lead(y, rival), known
+            return s._score_difference(y, rival), known
 
         with torch.enable_grad():
             margin, known = self.ask(self.batch(np.array([index])), question)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from structlearn.kernels.compiled import Array
+from structlearn.kernels.runtime.compiled import Array
 from structlearn.models.packed import bounds_of
 from structlearn.padding import trim
 

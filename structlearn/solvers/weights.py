@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from structlearn.kernels.compiled import Array, as_array
+from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.inference import trainable
 from structlearn.models.packed import bounds_of
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from structlearn.errors import InputError
-from structlearn.kernels.compiled import Array, as_array
+from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.packed import bounds_of, ranges
 from structlearn.solvers.monitor import Monitor
 from structlearn.solvers.numba_blocks import IMPROVE, NO_SUM, Entries, link

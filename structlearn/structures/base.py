@@ -17,7 +17,13 @@ class Structure(ABC):
     A subclass defines `score`, `argmax`, `cost` and `loss_augmented_argmax`, and then works with
     every margin loss and solver. The likelihood also needs `log_partition`. Outputs are int64
     tensors of shape (B, ...), with -100 for padding.
+
+    Attributes:
+        exact: whether the two searches always find the maximum. Set it to False for an
+            approximate search, and define `upper_bound` to keep the solvers' certificates.
     """
+
+    exact: bool = True
 
     @abstractmethod
     def score(self, y: Tensor) -> Tensor:
@@ -34,6 +40,14 @@ class Structure(ABC):
     @abstractmethod
     def loss_augmented_argmax(self, y_true: Tensor) -> Tensor:
         """The output of highest `score(y) + cost(y_true, y)`, (B, ...)."""
+
+    def upper_bound(self, y_true: Tensor | None = None) -> Tensor:
+        """A number that no output's score exceeds, or with `y_true` its score plus cost: (B,)."""
+        if not self.exact:
+            raise self._lacks("upper_bound")
+        best = self.argmax() if y_true is None else self.loss_augmented_argmax(y_true)
+        score = self.score(best).detach()
+        return score if y_true is None else score + self.cost(y_true, best).detach()
 
     def log_partition(self) -> Tensor:
         """The log of the sum of exp(score) over all outputs, differentiable: (B,)."""
@@ -70,7 +84,7 @@ class Structure(ABC):
         """The B outputs in `y`, each without its padding."""
         return [trim(output) for output in y]
 
-    def _lead(self, y: Tensor, other: Tensor) -> Tensor:
+    def _score_difference(self, y: Tensor, other: Tensor) -> Tensor:
         """F(y) − F(other), (B,), for outputs that are known to be sound."""
         return self.score(y) - self.score(other)
 

@@ -13,7 +13,7 @@ from structlearn.iou import BOX_RULE, as_boxes, as_numbers, is_malformed, unchec
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.kernels.boxes import grid, ops
 from structlearn.kernels.boxes.grid import Maps
-from structlearn.kernels.custom_ops import is_concrete
+from structlearn.kernels.runtime.custom_ops import is_concrete
 from structlearn.padding import PAD
 from structlearn.structures.builtin import BuiltinStructure, as_pytree, cast, entropy_of
 from structlearn.structures.checks import Fault, check_shape, check_tensor, checked

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from structlearn.errors import InputError, NotSupportedError
-from structlearn.kernels.custom_ops import is_concrete
 from structlearn.kernels.logspace import as_loss
+from structlearn.kernels.runtime.custom_ops import is_concrete
 from structlearn.structures.base import Structure, forbidden_truth
 from structlearn.structures.checks import Fault, check_count, check_tensor, checked
 
@@ -33,7 +33,12 @@ class BuiltinStructure(Structure):
     def __init_subclass__(cls) -> None:
         # The fused losses call no public method, so they would ignore a user's version of one.
         if vars(cls).keys() & {*Structure.__abstractmethods__, "log_partition"}:
-            for name in ("_lead", "_margin_loss", "_likelihood_loss", "_partial_likelihood_loss"):
+            for name in (
+                "_score_difference",
+                "_margin_loss",
+                "_likelihood_loss",
+                "_partial_likelihood_loss",
+            ):
                 setattr(cls, name, getattr(Structure, name))
         if "cost" in vars(cls) and "loss_augmented_argmax" not in vars(cls):
             setattr(cls, "loss_augmented_argmax", _search_for_another_cost)  # noqa: B010
@@ -127,7 +132,7 @@ class BuiltinStructure(Structure):
         scores = self._score(outputs).where(found.isfinite(), found.detach())
         return self._checked(outputs), scores.to(self._dtype())
 
-    def _lead(self, y: Tensor, other: Tensor) -> Tensor:
+    def _score_difference(self, y: Tensor, other: Tensor) -> Tensor:
         scores = self._score(torch.stack([y, other]))
         return scores[0] - scores[1]
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from structlearn.errors import DataWarning, InputError
 from structlearn.iou import BOX_RULE, as_boxes, is_malformed, unchecked_iou
 from structlearn.kernels.backends import Backend, check_backend
-from structlearn.kernels.custom_ops import is_concrete
 from structlearn.kernels.logspace import draw, logsumexp, nan_if_overflowed
+from structlearn.kernels.runtime.custom_ops import is_concrete
 from structlearn.padding import PAD
 from structlearn.structures.boxes import Numbers, check_cost_scale
 from structlearn.structures.builtin import BuiltinStructure, as_pytree, entropy_of

@@ -12,8 +12,8 @@ from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.kernels.chain import ops, paths, reference, scanned
 from structlearn.kernels.chain.paths import ChainScores
-from structlearn.kernels.custom_ops import is_exporting_onnx
 from structlearn.kernels.logspace import as_loss
+from structlearn.kernels.runtime.custom_ops import is_exporting_onnx
 from structlearn.padding import PAD
 from structlearn.structures.builtin import BuiltinStructure, as_pytree, cast, entropy_of
 from structlearn.structures.checks import (

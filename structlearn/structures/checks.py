@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from structlearn.errors import InputError, InputTypeError
-from structlearn.kernels.custom_ops import is_concrete, is_exporting_onnx, register_op
+from structlearn.kernels.runtime.custom_ops import is_concrete, is_exporting_onnx, register_op
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _DTYPES = {

@@ -16,9 +16,9 @@ from triton import JITFunction
 from triton.language import core
 from triton.runtime import interpreter
 
-from structlearn.kernels import triton_tools
 from structlearn.kernels.boxes import triton_backend as boxes
 from structlearn.kernels.chain import triton_backend as chain
+from structlearn.kernels.runtime import triton_tools
 
 # Imported here, outside any test, so that they are declared in the same mode as Triton itself.
 BACKENDS = {"boxes": boxes, "chain": chain}

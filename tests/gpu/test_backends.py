@@ -75,7 +75,7 @@ def test_a_named_back_end_refuses_what_it_cannot_run(monkeypatch):
 
 def test_any_failure_to_build_a_kernel_is_a_compile_error(monkeypatch):
     pytest.importorskip("triton", reason="Triton is not installed")
-    from structlearn.kernels.triton_tools import launch
+    from structlearn.kernels.runtime.triton_tools import launch
 
     class Unbuildable:
         __name__ = "unbuildable"

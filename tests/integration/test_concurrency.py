@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import structlearn as sl
-from structlearn.kernels import threads
+from structlearn.kernels.runtime import threads
 from tests.integration.networks import KINDS, assert_same
 
 ROOT = Path(__file__).parents[2]
@@ -159,7 +159,7 @@ torch.set_num_threads(2)
 torch.ones(10**6).exp()
 if os.fork() == 0:
     signal.alarm(60)
-    from structlearn.kernels.threads import run_rows
+    from structlearn.kernels.runtime.threads import run_rows
     covered = []
     run_rows(lambda *ends: covered.extend(range(*ends)), 4, 1e12)
     print(*sorted(covered), flush=True)

@@ -12,7 +12,7 @@ from pytest import approx
 from sklearn.metrics import precision_recall_fscore_support
 
 import structlearn as sl
-from structlearn import schemes
+from structlearn.labels import schemes
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")
 

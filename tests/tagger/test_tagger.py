@@ -13,10 +13,10 @@ from sklearn.model_selection import GridSearchCV
 
 import structlearn as sl
 from benchmarks.data import treebank
-from structlearn import schemes
 from structlearn.errors import DataWarning, FileFormatError, NotFittedError
 from structlearn.io import read_tagged
 from structlearn.io.model_file import ModelFile, write_model_file
+from structlearn.labels import schemes
 from structlearn.tasks.tagging.demo import UNSEEN_SENTENCES, train_demo_tagger
 from structlearn.tasks.tagging.hashing import FeatureIndex, hash_strings
 from structlearn.tasks.tagging.token_features import TokenFeatures

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from structlearn.kernels.boxes.numba_partition import partition_rows, sample_rows
 from structlearn.kernels.boxes.numba_search import finish_margins, search_rows
-from structlearn.kernels.compiled import Array, as_array
-from structlearn.kernels.threads import run_rows
+from structlearn.kernels.runtime.compiled import Array, as_array
+from structlearn.kernels.runtime.threads import run_rows
 from structlearn.padding import PAD
 
 _NO_TRUTHS = np.empty((0, 4), np.int64)

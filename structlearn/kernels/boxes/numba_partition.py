@@ -8,7 +8,6 @@ from math import inf, nan
 
 import numpy as np
 
-from structlearn.kernels import simd
 from structlearn.kernels.boxes import numba_weights as weights
 from structlearn.kernels.boxes.numba_strips import (
     LANES,
@@ -19,8 +18,9 @@ from structlearn.kernels.boxes.numba_strips import (
     write_box,
 )
 from structlearn.kernels.boxes.numba_weights import BY_WIDTH, STRIPS, WEIGHTS
-from structlearn.kernels.compiled import Array, helper, kernel
-from structlearn.kernels.simd import load, multiply_add, splat, store
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, helper, kernel
+from structlearn.kernels.runtime.simd import load, multiply_add, splat, store
 
 
 @helper

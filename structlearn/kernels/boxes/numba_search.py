@@ -9,7 +9,6 @@ from math import inf, nan
 
 import numpy as np
 
-from structlearn.kernels import simd
 from structlearn.kernels.boxes.numba_strips import (
     LANES,
     Map,
@@ -18,8 +17,9 @@ from structlearn.kernels.boxes.numba_strips import (
     read_map,
     write_box,
 )
-from structlearn.kernels.compiled import Array, helper, kernel
-from structlearn.kernels.simd import Lanes, largest, load, maximum, minimum, splat, store
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, helper, kernel
+from structlearn.kernels.runtime.simd import Lanes, largest, load, maximum, minimum, splat, store
 from structlearn.padding import PAD
 
 _Truth = tuple[int, int, int, int, float]  # x1, y1, x2, y2, and what multiplies 1 − IoU

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from structlearn.kernels import simd
-from structlearn.kernels.compiled import Array, helper, kernel
-from structlearn.kernels.simd import load, store
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, helper, kernel
+from structlearn.kernels.runtime.simd import load, store
 
 LANES = simd.VECTOR_BYTES // 8
 

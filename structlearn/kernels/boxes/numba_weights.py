@@ -16,10 +16,10 @@ from math import inf, nan
 
 import numpy as np
 
-from structlearn.kernels import simd
 from structlearn.kernels.boxes.numba_strips import Map, clear
-from structlearn.kernels.compiled import Array, helper
-from structlearn.kernels.simd import (
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, helper
+from structlearn.kernels.runtime.simd import (
     Lanes,
     largest,
     load,

@@ -24,7 +24,7 @@ from structlearn.kernels.boxes.triton_search import (
     pick_boxes,
     score_boxes,
 )
-from structlearn.kernels.triton_tools import launch, tiles
+from structlearn.kernels.runtime.triton_tools import launch, tiles
 
 
 def best_box(

@@ -8,7 +8,14 @@ int64, and those within a map int32.
 
 import triton.language as tl
 
-from structlearn.kernels.triton_tools import INF, Block, Pointer, Scalar, helper, load_scores
+from structlearn.kernels.runtime.triton_tools import (
+    INF,
+    Block,
+    Pointer,
+    Scalar,
+    helper,
+    load_scores,
+)
 
 LANES = tl.constexpr(32)  # the widths of one program
 TOPS = tl.constexpr(8)  # the top edges of one program, where every box is scored

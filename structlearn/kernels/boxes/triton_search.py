@@ -22,7 +22,7 @@ from structlearn.kernels.boxes.triton_bands import (
     place_of,
     running_sums,
 )
-from structlearn.kernels.triton_tools import (
+from structlearn.kernels.runtime.triton_tools import (
     INF,
     PAD,
     Block,

@@ -9,8 +9,8 @@ from torch import Tensor
 from structlearn.kernels.chain.numba_forward_backward import forward_backward_rows
 from structlearn.kernels.chain.numba_paths import Gradients, finish_values
 from structlearn.kernels.chain.numba_viterbi import viterbi_rows
-from structlearn.kernels.compiled import Array, as_array
-from structlearn.kernels.threads import run_rows
+from structlearn.kernels.runtime.compiled import Array, as_array
+from structlearn.kernels.runtime.threads import run_rows
 
 _NO_LABELS = np.empty((0, 0), np.int64)
 

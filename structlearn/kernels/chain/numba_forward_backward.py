@@ -12,7 +12,6 @@ from math import inf, isnan, log, nan
 
 import numpy as np
 
-from structlearn.kernels import simd
 from structlearn.kernels.chain.numba_lattice import (
     fill_lattice,
     fill_table,
@@ -21,8 +20,9 @@ from structlearn.kernels.chain.numba_lattice import (
     row_max,
     sum_product,
 )
-from structlearn.kernels.compiled import Array, helper, kernel, small_helper
-from structlearn.kernels.simd import load, multiply_add, splat, store
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, helper, kernel, small_helper
+from structlearn.kernels.runtime.simd import load, multiply_add, splat, store
 
 _LANES = simd.VECTOR_BYTES // 8
 # Underflow takes less than K · 1e-300 from a sum, so a sum above this is still exact.

@@ -7,9 +7,9 @@ number of vectors. A *table* is (K, P) and holds transitions. Padding scores `-i
 from collections.abc import Callable
 from math import inf
 
-from structlearn.kernels import simd
-from structlearn.kernels.compiled import Array, helper, small_helper
-from structlearn.kernels.simd import Lanes, lane_count, load, maximum, splat, store
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, helper, small_helper
+from structlearn.kernels.runtime.simd import Lanes, lane_count, load, maximum, splat, store
 
 
 @helper

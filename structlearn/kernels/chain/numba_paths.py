@@ -2,7 +2,7 @@
 
 from math import inf, isnan, nan
 
-from structlearn.kernels.compiled import Array, helper, kernel
+from structlearn.kernels.runtime.compiled import Array, helper, kernel
 
 Gradients = tuple[Array, Array, Array, Array]
 

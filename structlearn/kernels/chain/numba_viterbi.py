@@ -4,7 +4,6 @@ from math import inf
 
 import numpy as np
 
-from structlearn.kernels import simd
 from structlearn.kernels.chain.numba_lattice import (
     fill_lattice,
     fill_table,
@@ -12,8 +11,9 @@ from structlearn.kernels.chain.numba_lattice import (
     max_product,
     row_max,
 )
-from structlearn.kernels.compiled import Array, helper, kernel, small_helper
-from structlearn.kernels.simd import lane_count, load, splat, store
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, helper, kernel, small_helper
+from structlearn.kernels.runtime.simd import lane_count, load, splat, store
 from structlearn.padding import PAD
 
 # Path scores are moved back to 0 this often, so that float32 keeps its digits in a long chain.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from structlearn.kernels.custom_ops import define_search, define_value_op
+from structlearn.kernels.runtime.custom_ops import define_search, define_value_op
 
 _CHAIN = "Tensor emissions, Tensor transitions, Tensor start, Tensor end, Tensor mask"
 

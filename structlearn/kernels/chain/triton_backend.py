@@ -12,7 +12,7 @@ from structlearn.kernels.chain.triton_forward_backward import sum_rows
 from structlearn.kernels.chain.triton_marginals import edge_marginals, label_marginals
 from structlearn.kernels.chain.triton_paths import margin_rows
 from structlearn.kernels.chain.triton_viterbi import viterbi_rows
-from structlearn.kernels.triton_tools import launch, tiles
+from structlearn.kernels.runtime.triton_tools import launch, tiles
 
 # A step is bound by latency, not by arithmetic. Each lane of a warp owns a next label, so that most
 # of a reduction over the previous labels stays within a thread.

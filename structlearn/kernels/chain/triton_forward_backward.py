@@ -15,7 +15,7 @@ from structlearn.kernels.chain.triton_paths import (
     path_score,
     stride_of_edges,
 )
-from structlearn.kernels.triton_tools import (
+from structlearn.kernels.runtime.triton_tools import (
     INF,
     Pointer,
     Scalar,

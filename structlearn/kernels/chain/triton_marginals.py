@@ -7,7 +7,7 @@ write every element of their gradients, and use no atomic addition, so results r
 
 import triton.language as tl
 
-from structlearn.kernels.triton_tools import (
+from structlearn.kernels.runtime.triton_tools import (
     INF,
     Block,
     Pointer,

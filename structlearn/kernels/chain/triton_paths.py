@@ -7,7 +7,7 @@ one row. `edge_stride` is the distance between two tables of transitions, and 0 
 
 import triton.language as tl
 
-from structlearn.kernels.triton_tools import (
+from structlearn.kernels.runtime.triton_tools import (
     Block,
     Pointer,
     Scalar,

@@ -14,7 +14,7 @@ from structlearn.kernels.chain.triton_paths import (
     label_costs,
     stride_of_edges,
 )
-from structlearn.kernels.triton_tools import (
+from structlearn.kernels.runtime.triton_tools import (
     INF,
     PAD,
     Block,

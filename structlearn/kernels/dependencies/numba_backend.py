@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from structlearn.kernels.compiled import Array, as_array
 from structlearn.kernels.dependencies import numba_edmonds, numba_eisner, numba_matrix_tree
 from structlearn.kernels.dependencies.numba_trees import find_flaws, finish_values
-from structlearn.kernels.threads import run_rows
+from structlearn.kernels.runtime.compiled import Array, as_array
+from structlearn.kernels.runtime.threads import run_rows
 from structlearn.padding import PAD
 
 _NO_HEADS = np.empty((0, 0), np.int64)

@@ -8,9 +8,9 @@ from math import inf
 
 import numpy as np
 
-from structlearn.kernels import simd
-from structlearn.kernels.compiled import Array, helper, kernel
 from structlearn.kernels.dependencies.numba_trees import add_costs, fill_table
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, helper, kernel
 
 _NONE = -1
 

@@ -11,8 +11,6 @@ from math import inf, log, nan
 
 import numpy as np
 
-from structlearn.kernels import simd
-from structlearn.kernels.compiled import Array, helper, kernel
 from structlearn.kernels.dependencies.eisner import LEFT, OPEN_LEFT, OPEN_RIGHT, RIGHT, RULES
 from structlearn.kernels.dependencies.numba_trees import (
     LANES,
@@ -21,7 +19,9 @@ from structlearn.kernels.dependencies.numba_trees import (
     fill_table,
     normalise,
 )
-from structlearn.kernels.simd import load, multiply_add, splat, store
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, helper, kernel
+from structlearn.kernels.runtime.simd import load, multiply_add, splat, store
 
 # The two open spans over the same words are made alike, and share this one without their arcs.
 _INNER = 4

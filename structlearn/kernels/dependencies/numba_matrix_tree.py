@@ -9,10 +9,10 @@ from math import exp, inf, log, log1p, nan
 
 import numpy as np
 
-from structlearn.kernels import simd
-from structlearn.kernels.compiled import Array, helper, kernel
 from structlearn.kernels.dependencies.numba_trees import LANES, SAFE, fill_table, normalise
-from structlearn.kernels.simd import load, multiply_add, splat, store
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, helper, kernel
+from structlearn.kernels.runtime.simd import load, multiply_add, splat, store
 
 
 @helper

@@ -7,8 +7,6 @@ from math import inf, isfinite, isnan, log, nan
 
 import numpy as np
 
-from structlearn.kernels import simd
-from structlearn.kernels.compiled import Array, helper, kernel
 from structlearn.kernels.dependencies.trees import (
     CROSSING,
     CYCLE,
@@ -16,7 +14,9 @@ from structlearn.kernels.dependencies.trees import (
     SECOND_ROOT,
     SOUND,
 )
-from structlearn.kernels.simd import load, splat, store
+from structlearn.kernels.runtime import simd
+from structlearn.kernels.runtime.compiled import Array, helper, kernel
+from structlearn.kernels.runtime.simd import load, splat, store
 
 LANES = simd.VECTOR_BYTES // 8
 # When each word's weights add up to 1, no partial sum over trees exceeds 1. Underflow then takes

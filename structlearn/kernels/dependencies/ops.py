@@ -2,7 +2,7 @@
 
 import torch
 
-from structlearn.kernels.custom_ops import define_search, define_value_op
+from structlearn.kernels.runtime.custom_ops import define_search, define_value_op
 
 _SPACE = "bool projective, bool single_root"
 

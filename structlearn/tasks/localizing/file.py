@@ -9,7 +9,7 @@ from torch import nn
 from structlearn.errors import FileFormatError
 from structlearn.io.model_file import ModelFile, write_model_file
 from structlearn.io.text import PathLike
-from structlearn.kernels.compiled import as_array
+from structlearn.kernels.runtime.compiled import as_array
 from structlearn.tasks.localizing import windows
 from structlearn.tasks.localizing.backbone import IMAGE_SIZES, Backbone, BackboneLike
 from structlearn.tasks.localizing.cells import CellModel

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from structlearn import schemes
 from structlearn.errors import FileFormatError, InputError
 from structlearn.io.model_file import ModelFile, write_model_file
 from structlearn.io.text import PathLike
-from structlearn.kernels.compiled import as_array
+from structlearn.kernels.runtime.compiled import as_array
+from structlearn.labels import schemes
 from structlearn.models.linear_chain import LinearChain
 from structlearn.tasks.tagging.label_set import MAX_LABELS, LabelSet
 from structlearn.tasks.tagging.token_features import TokenFeatures

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from structlearn.kernels.compiled import Array, helper, kernel
+from structlearn.kernels.runtime.compiled import Array, helper, kernel
 from structlearn.kernels.sparse_product import SparseRows
 from structlearn.models.packed import bounds_of
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from structlearn import schemes
-from structlearn.constraints import Constraints
 from structlearn.errors import DataWarning, InputError, InputTypeError
+from structlearn.labels import schemes
+from structlearn.labels.constraints import Constraints
 
 MAX_LABELS = 2000
 """A search takes time in the square of this. The largest real tag sets have about 1,500."""

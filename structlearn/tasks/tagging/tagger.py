@@ -13,7 +13,7 @@ from structlearn import metrics
 from structlearn.devices import resolve_device
 from structlearn.errors import FileFormatError, InputError, TrainingInterrupted
 from structlearn.io.text import PathLike
-from structlearn.kernels.compiled import Array, as_array
+from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.hmm import fit_hmm
 from structlearn.models.inference import Inputs
 from structlearn.models.linear_chain import LinearChain

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from structlearn.errors import InputError, InputTypeError
-from structlearn.kernels.compiled import Array
+from structlearn.kernels.runtime.compiled import Array
 from structlearn.kernels.sparse_product import SparseRows
 from structlearn.models.packed import Packed, bounds_of
 from structlearn.tasks.tagging.hashing import FeatureIndex, hash_strings, sparse_rows

@@ -14,7 +14,7 @@ from itertools import chain
 import numpy as np
 
 from structlearn.errors import InputError
-from structlearn.kernels.compiled import Array, helper, kernel
+from structlearn.kernels.runtime.compiled import Array, helper, kernel
 from structlearn.tasks.tagging.hashing import NO_KEY, code_points, hash_letters, hash_strings, mix
 
 TEMPLATES = (

@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
 from structlearn.kernels.backends import run_kernel
-from structlearn.kernels.derivatives import refuse_forward_mode, second_order, weigh_rows
+from structlearn.kernels.runtime.derivatives import refuse_forward_mode, second_order, weigh_rows
 
 _LIBRARY = torch.library.Library("structlearn", "DEF")
 _ORDINARY = (Tensor, torch.nn.Parameter)

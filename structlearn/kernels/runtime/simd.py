@@ -18,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from structlearn.kernels.compiled import Array, helper, kernel, small_helper
+from structlearn.kernels.runtime.compiled import Array, helper, kernel, small_helper
 
 Lanes = Any
 _Typed = tuple[Any, Callable[..., Any]]

@@ -1,0 +1,1 @@
+"""Label schemes, the constraints that they imply, and the metrics of labels and entities."""
