@@ -40,18 +40,19 @@ class Constraints:
     def from_labels(
         cls, labels: Sequence[str], scheme: str = "BIO", *, boundary_rules: bool = True
     ) -> "Constraints":
-        """The rules of "BIO", "IOB1", "BIOES" or "BILOU" for labels such as "O" and "B-PER".
+        """The rules of a scheme, for labels such as "O" and "B-PER", "B_PER", "PER-B" or "B".
 
-        Without `boundary_rules` a chain may start and end inside an entity, as a piece of a longer
-        document does.
+        `scheme` is "BIO", "IOB1", "IOE1", "IOE2", "BIOES", "BILOU", "BMES" or "BMEWO". Without
+        `boundary_rules` a chain may start and end inside an entity, as a piece of a longer document
+        does.
         """
         scheme = schemes.scheme_name(scheme)
         check_ordered(labels)
-        schemes.check_labels(labels, scheme)
+        notation = schemes.Notation(labels, scheme)
         if len(set(labels)) != len(labels):
             raise InputError(f"labels must differ from one another, got {list(labels)}")
-        names = [*labels, schemes.OUTSIDE]
-        moves = [[schemes.may_follow(before, after, scheme) for after in names] for before in names]
+        names = [*labels, notation.spelling.outside]
+        moves = [[notation.may_follow(a, b, scheme) for b in names] for a in names]
         table = torch.tensor(moves, device="cpu")
         boundary = (table[-1, :-1].clone(), table[:-1, -1].clone()) if boundary_rules else ()
         return cls(table[:-1, :-1].contiguous(), *boundary)

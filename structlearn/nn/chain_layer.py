@@ -62,7 +62,7 @@ class ChainLayer(nn.Module):
 
         Args:
             labels: the K names in order, such as "O", "B-PER" and "I-PER".
-            scheme: "BIO", "IOB1", "BIOES" or "BILOU".
+            scheme: "BIO", "IOB1", "IOE1", "IOE2", "BIOES", "BILOU", "BMES" or "BMEWO".
             boundary_rules: if false, a chain may start and end inside an entity, as a piece of a
                 longer document does.
             options: the constructor's.

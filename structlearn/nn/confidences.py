@@ -14,6 +14,7 @@ from structlearn.kernels.chain import paths
 from structlearn.kernels.chain.reference import Lattice
 from structlearn.labels import schemes
 from structlearn.labels.constraints import check_ordered
+from structlearn.labels.spelling import OUTSIDE
 from structlearn.padding import PAD
 from structlearn.structures.chain import Chain
 from structlearn.structures.checks import checked
@@ -50,7 +51,7 @@ def span_confidences(
 
     Args:
         chain: B rows.
-        labels: the names of its K labels, in BIO, IOB1, BIOES or BILOU.
+        labels: the names of its K labels, in any scheme.
         y: the paths to read the entities from.
     """
     y = _labels(chain, y)
@@ -58,11 +59,11 @@ def span_confidences(
     check_ordered(labels)
     if len(labels) != chain.emissions.shape[2]:
         raise InputError(f"labels has {len(labels)} names for {chain.emissions.shape[2]} labels")
-    schemes.check_labels(labels)
+    notation = schemes.Notation(labels)
     posterior = _Posterior(chain, tuple(labels))
     found = []
     for row, path in enumerate(each.tolist() for each in chain.unbatch(y)):
-        spans = [] if PAD in path else schemes.spans([labels[label] for label in path])
+        spans = [] if PAD in path else notation.spans([labels[label] for label in path])
         found.append([ScoredSpan(*span, posterior.chance(row, span)) for span in spans])
     return found
 
@@ -83,7 +84,8 @@ class _Posterior:
         self.transitions, self.nodes = scores.transitions, lattice.nodes
         self.alphas = lattice.forward()
         self.positions = [row.nonzero()[:, 0].tolist() for row in scores.mask]
-        self.types = [None if s == schemes.OUTSIDE else schemes.split_label(s)[1] for s in labels]
+        parts = map(schemes.Notation(labels).parts.__getitem__, labels)
+        self.types = [None if role == OUTSIDE else entity_type for role, entity_type in parts]
         self.joins = torch.tensor(_joins(labels), device="cpu")
 
     def chance(self, row: int, span: schemes.Span) -> float:
@@ -107,7 +109,8 @@ class _Posterior:
 @lru_cache(maxsize=8)
 def _joins(labels: tuple[str, ...]) -> list[list[bool]]:
     """For each [previous, next] pair of labels, whether the two lie in one entity."""
+    notation = schemes.Notation(labels)
     return [
-        [any(s.end - s.start == 2 for s in schemes.spans([before, after])) for after in labels]
+        [any(s.end - s.start == 2 for s in notation.spans([before, after])) for after in labels]
         for before in labels
     ]

@@ -12,11 +12,34 @@ from pytest import approx
 from sklearn.metrics import precision_recall_fscore_support
 
 import structlearn as sl
+from benchmarks.data import treebank
+from structlearn.errors import DataWarning, InputError
 from structlearn.labels import schemes
+from structlearn.tasks.tagging.label_set import LabelSet
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")
 
 PREFIXES = {"BIO": "BI", "IOB1": "BI", "BIOES": "BIES", "BILOU": "BILU"}
+PREFIXES |= {"BMES": "BMES", "BMEWO": "BMEW", "IOE1": "IE", "IOE2": "IE"}
+# The same entities in each scheme: two of X that touch, and then one of Y.
+WRITTEN = {
+    "BIO": "BII B B O B",
+    "IOB1": "III B I O I",
+    "IOE1": "IIE I I O I",
+    "IOE2": "IIE E E O E",
+    "BIOES": "BIE S S O S",
+    "BILOU": "BIL U U O U",
+    "BMES": "BME S S O S",
+    "BMEWO": "BME W W O W",
+}
+ENTITIES = [("X", 0, 3), ("X", 3, 4), ("Y-Z_1", 4, 5), ("X", 6, 7)]
+SPELLINGS = ["{0}-{1} O", "{0}_{1} O", "{1}-{0} O", "{1}_{0} -", "{0}.{1} _", "{2}-{1} o"]
+
+
+def written(scheme, spelling="{0}-{1} O"):
+    form, outside = spelling.split()
+    pairs = zip(WRITTEN[scheme].replace(" ", ""), [*"XXXX", "Y-Z_1", "", "X"], strict=True)
+    return [form.format(role, kind, role.lower()) if kind else outside for role, kind in pairs]
 
 
 def labels_of(scheme):
@@ -39,7 +62,7 @@ def test_entity_scores_are_conllevals(pair):
     assert sl.metrics.entity_report(*pair).overall[:3] == approx(seqeval_scores(*pair))
 
 
-@pytest.mark.parametrize("scheme", ["IOB2", "IOBES", "BILOU"])
+@pytest.mark.parametrize("scheme", ["IOB2", "IOBES", "BILOU", "IOE2"])
 @given(data=st.data())
 def test_strict_entity_scores_are_seqevals(scheme, data):
     pair = data.draw(sides(schemes.scheme_name(scheme)))
@@ -78,6 +101,15 @@ def test_constraints_allow_exactly_the_well_formed_sequences(scheme):
         ("U-X B-X L-X", "BILOU"),
         ("B I B", "BIO"),
         ("S E B", None),
+        ("B E S B M E", "BMES"),
+        ("B M S M E E B S", None),
+        ("I-X O E-X O I-X E-X", "IOE2"),
+        ("N-S V-S ADJ-S", None),
+        ("N-M N-S V-E V-B", None),
+        ("M-SG M-PL W-SG", None),
+        ("NP-SBJ VP NP-B", None),
+        ("N_I V_I N_I", None),
+        ("B-X I_X O", None),
         ("O O", None),
         ("NOUN B-X", None),
         ("-LRB- I-X", None),
@@ -90,3 +122,70 @@ def test_a_scheme_is_recognised(sequence, scheme):
 def test_sequences_of_other_lengths_are_refused():
     with pytest.raises(ValueError, match=r"y_true\[0\] has 1 labels, but y\[0\] has 2"):
         sl.metrics.accuracy([["a"]], [["a", "b"]])
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("scheme", WRITTEN)
+def test_every_scheme_in_every_spelling(scheme, spelling):
+    labels = written(scheme, spelling)
+    assert schemes.detect_scheme([labels]) == scheme
+    assert schemes.spans(labels) == ENTITIES
+    assert schemes.repair(labels, scheme) == labels
+    assert schemes.encode(ENTITIES[::-1], 7, scheme) == written(scheme)
+    for other in WRITTEN:
+        assert schemes.convert(labels, other) == written(other, spelling)
+    missed = [*labels[:-1], labels[5]]
+    assert sl.metrics.entity_report([labels], [missed], strict=scheme).overall[:2] == (1, 3 / 4)
+
+
+@pytest.mark.filterwarnings("error::structlearn.errors.DataWarning")
+@pytest.mark.parametrize(("scheme", "spelling"), list(zip(WRITTEN, SPELLINGS * 2, strict=False)))
+def test_a_tagger_keeps_the_scheme_and_the_spelling(scheme, spelling, tmp_path):
+    X, y = [list("abcdefg")], [written(scheme, spelling)]
+    sl.Tagger(C=10).fit(X, y).save(tmp_path / "model")
+    tagger = sl.Tagger.load(tmp_path / "model")
+    assert (tagger.scheme_, tagger.predict(X)) == (scheme, y)
+    assert tagger.score(X, [[*y[0][:-1], y[0][5]]]) == approx(6 / 7)
+    for labels in tagger.predict([list("cb"), list("b"), list("gab")]):
+        assert labels == schemes.repair(labels, scheme)
+
+
+def test_bare_roles_are_scored_as_segments():
+    X, y = [list("abcdef")], [list("BESBME")]
+    tagger = sl.Tagger(C=10).fit(X, y)
+    assert (tagger.scheme_, tagger.predict(X)) == ("BMES", y)
+    assert tagger.score(X, [list("BESSBE")]) == approx(4 / 7)
+
+
+def test_labels_that_almost_have_a_scheme_are_not_plain_tags_in_silence():
+    with pytest.raises(InputError, match="but for 'Title' in sentence 2"):
+        sl.Tagger().fit([["a", "b", "c"], ["d"]], [["X_B", "X_I", "O"], ["Title"]])
+    with pytest.warns(DataWarning, match="'OTHER' fits no scheme"):
+        sl.Tagger().fit([list("abcdef")], [["B-X", "I-X", *["OTHER"] * 4]])
+    with pytest.warns(DataWarning, match="follow no one scheme"):
+        sl.Tagger().fit([list("abcde")], [["B-X", "L-X", "O", "B-X", "E-X"]])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: schemes.spans(["X_B", "NOUN"]), "'NOUN' is no entity label: use O, X_B, X_I"),
+        (lambda: schemes.spans([["B-X"]]), r"\['B-X'\] is no entity label"),
+        (lambda: schemes.spans("BIO"), "got the string"),
+        (lambda: schemes.repair(["I-X", "E-X"]), "'E-X' is no BIO label"),
+        (lambda: schemes.convert(["O"], "XYZ"), "scheme must be one of"),
+        (lambda: schemes.encode([("X", 0, 2), ("Y", 1, 3)], 3), "overlaps"),
+        (lambda: schemes.encode([("X", 0, 4)], 3), "outside 3 tokens"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(InputError, match=message):
+        mistake()
+
+
+@pytest.mark.filterwarnings("error::structlearn.errors.DataWarning")
+@pytest.mark.parametrize("column", ["upos", "xpos", "feats", "deprel"])
+@pytest.mark.parametrize("folder", ["ud_english_ewt", "ud_lithuanian_alksnis"])
+def test_a_treebanks_tags_are_plain(data, folder, column):
+    _, y = sl.io.read_tagged(treebank(data, folder, "dev"), column)
+    assert LabelSet.learn(y, "auto")[0].scheme is None

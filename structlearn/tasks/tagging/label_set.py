@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from structlearn.errors import DataWarning, InputError, InputTypeError
 from structlearn.labels import schemes
 from structlearn.labels.constraints import Constraints
+from structlearn.labels.spelling import nearest_spelling
 
 MAX_LABELS = 2000
 """A search takes time in the square of this. The largest real tag sets have about 1,500."""
@@ -47,12 +49,12 @@ class LabelSet:
         if scheme is not None:
             scheme = _detected(y) if scheme == "auto" else schemes.scheme_name(scheme)
         if scheme is not None:
-            schemes.check_labels(labels, scheme)
-            y = _repaired(y, scheme)
+            notation = schemes.Notation(sorted(labels), scheme)
+            y = _repaired(y, notation, scheme)
             labels = set().union(*y)
-            if schemes.OUTSIDE not in labels:  # a sentence of any length must have some labelling
-                lone = schemes.Span(schemes.split_label(min(labels))[1], 0, 1)
-                labels.update(schemes.encode([lone], 1, scheme))
+            if notation.spelling.outside not in labels:  # any length must have some labelling
+                lone = schemes.Span(notation.spelling.split(min(labels))[1], 0, 1)
+                labels.update(notation.encode([lone], 1, scheme))
         ordered = np.array(
             sorted(labels), object if isinstance(min(labels), str) else None
         ).tolist()
@@ -60,40 +62,59 @@ class LabelSet:
         joined = np.fromiter(map(numbers.__getitem__, chain.from_iterable(y)), np.int64)
         return cls(ordered, scheme), list(torch.from_numpy(joined).split([len(s) for s in y]))
 
+    @cached_property
+    def notation(self) -> schemes.Notation:
+        """What reads entities from sequences of these labels, which must have a scheme."""
+        return schemes.Notation(self.labels, self.scheme)
+
     def constraints(self) -> Constraints | None:
         """The moves that the scheme allows."""
         return None if self.scheme is None else Constraints.from_labels(self.labels, self.scheme)
 
     def costs(self, miss_cost: float) -> Any:
         """The cost of a wrong label: `miss_cost` for an O inside an entity, and otherwise 1."""
-        if self.scheme is None or schemes.OUTSIDE not in self.labels:
+        if self.scheme is None or self.notation.spelling.outside not in self.labels:
             return "hamming"
         costs = torch.ones(len(self.labels), len(self.labels))
-        costs[:, self.labels.index(schemes.OUTSIDE)] = miss_cost
+        costs[:, self.labels.index(self.notation.spelling.outside)] = miss_cost
         return costs.fill_diagonal_(0)
 
 
 def _detected(y: Sequence[Sequence[Any]]) -> str | None:
-    """The labels' scheme. A few stray labels, as from a title, must not turn it off in silence."""
-    scheme = schemes.detect_scheme(y)
-    counts = Counter(chain.from_iterable(y))
-    if scheme is None and any(str(label).startswith(("B-", "I-")) for label in counts):
-        strays = [label for label in counts if not schemes.is_entity_label(label)]
+    """The labels' scheme. Labels that almost have one must not become plain tags in silence."""
+    scheme, counts = schemes.detect_scheme(y), Counter(chain.from_iterable(y))
+    if scheme is not None or not all(isinstance(label, str) for label in counts):
+        return scheme
+    spelling = nearest_spelling(counts)
+    strays = spelling.strays(counts)
+    typed = {part for part in map(spelling.split, counts) if part[1]}
+    has_long_entity = schemes.has_long_entity(typed)
+    remedy = "treat all labels as plain tags with --scheme none (scheme=None in Python)"
+    if has_long_entity or any(label.startswith(("B-", "I-")) for label in counts):
         if strays and sum(map(counts.__getitem__, strays)) <= max(3, counts.total() / 100):
             sentence = next(i for i, labels in enumerate(y, 1) if strays[0] in labels)
             raise InputError(
                 f"the labels mark entities, but for {strays[0]!r} in sentence {sentence}. Mend it, "
-                "or treat all labels as plain tags with --scheme none (scheme=None in Python)"
+                f"or {remedy}"
             )
-    return scheme
+        if has_long_entity and len(strays) < len(counts) / 2:
+            cause = f"{strays[0]!r} fits no scheme" if strays else "they follow no one scheme"
+            message = (
+                f"the labels seem to mark entities, but {cause}, so they are trained and scored as "
+                f"plain tags. Mend them, or {remedy}"
+            )
+            warnings.warn(message, DataWarning, stacklevel=4)
+    return None
 
 
-def _repaired(y: Sequence[Sequence[str]], scheme: str) -> list[Sequence[str]]:
-    edge = [schemes.OUTSIDE]
+def _repaired(
+    y: Sequence[Sequence[str]], notation: schemes.Notation, scheme: str
+) -> list[Sequence[str]]:
+    edge = [notation.spelling.outside]
     moves = set(pairwise(chain(edge, *(chain(labels, edge) for labels in y))))
-    if all(schemes.may_follow(*move, scheme) for move in moves):
+    if all(notation.may_follow(*move, scheme) for move in moves):
         return list(y)
-    proper = [schemes.encode(schemes.spans(labels), len(labels), scheme) for labels in y]
+    proper = [notation.convert(labels, scheme) for labels in y]
     changed = [
         i
         for i, pair in enumerate(zip(y, proper, strict=True))

@@ -1,0 +1,90 @@
+"""Precision, recall and F1 of labels and of entities."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from structlearn.errors import InputError
+from structlearn.labels import schemes
+
+
+class Scores(NamedTuple):
+    """How well one label or entity type, or all of them, were found."""
+
+    precision: float
+    recall: float
+    f1: float
+    support: int  # how many there are in the truth
+
+
+class Report(NamedTuple):
+    """The scores of everything together (the micro average), and of each label or type."""
+
+    overall: Scores
+    by_label: dict[Any, Scores]
+
+
+def accuracy(y_true: Sequence[Sequence[Hashable]], y: Sequence[Sequence[Hashable]]) -> float:
+    """The share of tokens whose label is right."""
+    return label_report(y_true, y).overall.recall
+
+
+def label_report(y_true: Sequence[Sequence[Hashable]], y: Sequence[Sequence[Hashable]]) -> Report:
+    """Token-level scores. Sequences are lists, arrays or tensors of labels."""
+    truth, guess = (list(chain.from_iterable(side)) for side in _as_lists(y_true, y))
+    return _report(truth, guess, (a for a, b in zip(truth, guess, strict=True) if a == b))
+
+
+def entity_report(
+    y_true: Sequence[Sequence[str]], y: Sequence[Sequence[str]], *, strict: str | None = None
+) -> Report:
+    """Entity-level scores: an entity is found if its type and both of its ends are right.
+
+    By default sequences are read as conlleval reads them, so a stray I- opens an entity. `strict`
+    names a scheme, such as "BIO", and then only entities that are well formed in it count.
+    """
+    scheme = None if strict is None else schemes.scheme_name(strict)
+    sides = _as_lists(y_true, y)
+    notation = schemes.Notation(set().union(*sides[0], *sides[1]), scheme)
+    truth, guess = (
+        {(row, s) for row, labels in enumerate(side) for s in _entities(labels, notation, scheme)}
+        for side in sides
+    )
+    return _report(*([span.type for _, span in found] for found in (truth, guess, truth & guess)))
+
+
+def _entities(
+    labels: list[str], notation: schemes.Notation, strict: str | None
+) -> list[schemes.Span]:
+    found = notation.spans(labels)
+    if strict is None:
+        return found
+    proper = notation.encode(found, len(labels), strict)
+    return [s for s in found if labels[s.start : s.end] == proper[s.start : s.end]]
+
+
+def _as_lists(y_true: Sequence[Any], y: Sequence[Any]) -> list[list[list[Any]]]:
+    if len(y_true) != len(y):
+        raise InputError(f"y_true has {len(y_true)} sequences, but y has {len(y)}")
+    for row, (truth, guess) in enumerate(zip(y_true, y, strict=True)):
+        if len(truth) != len(guess):
+            raise InputError(
+                f"y_true[{row}] has {len(truth)} labels, but y[{row}] has {len(guess)}"
+            )
+    return [[s.tolist() if hasattr(s, "tolist") else list(s) for s in side] for side in (y_true, y)]
+
+
+def _report(truth: Iterable[Any], guess: Iterable[Any], right: Iterable[Any]) -> Report:
+    counts = [Counter(labels) for labels in (truth, guess, right)]
+    labels = sorted(counts[0].keys() | counts[1].keys())
+    return Report(
+        _scores(*(count.total() for count in counts)),
+        {label: _scores(*(count[label] for count in counts)) for label in labels},
+    )
+
+
+def _scores(true: int, guessed: int, right: int) -> Scores:
+    return Scores(
+        right / max(guessed, 1), right / max(true, 1), 2 * right / max(true + guessed, 1), true
+    )
