@@ -6,6 +6,7 @@ import gc
 import io
 import logging
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,8 +15,9 @@ from importlib import import_module
 from structlearn import __version__
 from structlearn.cli.common import describe_error, say
 from structlearn.errors import StructlearnError
+from structlearn.io.signals import on_interrupt
 
-_INTERRUPTED, _PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
+_KILLED_BY, _SIGPIPE = 128, 13  # a shell reports 128 plus the signal
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,21 +37,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     log = logging.getLogger("structlearn")
     log.setLevel(logging.INFO)
     log.addHandler(handler := _Notes())
+    received: list[int] = []
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), on_interrupt() as received:
             warnings.showwarning = lambda message, *_: say(f"warning: {message}")
             status: int = arguments.run(arguments) or 0
         sys.stdout.flush()
         return status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
-        return _PIPE_CLOSED
+        return _KILLED_BY + _SIGPIPE
     except (StructlearnError, OSError, MemoryError) as error:
         say(f"error: {describe_error(error)}")
         return 1
     except KeyboardInterrupt:
         say("interrupted")
-        return _INTERRUPTED
+        return _KILLED_BY + (received[0] if received else signal.SIGINT)
     finally:
         log.removeHandler(handler)
 

@@ -88,12 +88,15 @@ def check_outputs(arguments: argparse.Namespace, *inputs: str | None) -> None:
 
 
 def train_and_save(arguments: argparse.Namespace, estimator: Any, *data: Any, **more: Any) -> None:
-    """Fit and save. After Ctrl-C the best model so far is saved, and the interrupt goes on."""
+    """Fit and save. After Ctrl-C or SIGTERM the best model so far is saved, and that goes on."""
     try:
         estimator.fit(*data, checkpoint=arguments.checkpoint, resume=arguments.resume, **more)
     except TrainingInterrupted:
-        estimator.save(arguments.output)
-        say(f"saved the best model so far to {arguments.output}")
+        if not estimator._made_no_step():
+            estimator.save(arguments.output)
+            say(f"saved the best model so far to {arguments.output}")
         raise
+    if estimator._made_no_step():
+        raise InputError("training stopped before its first step, so no model was saved")
     estimator.save(arguments.output)
     say(f"saved {arguments.output}")

@@ -6,14 +6,15 @@ Reading one never runs code. docs/files.md describes the format.
 import json
 import os
 import zlib
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import DTypeLike, NDArray
 
-from structlearn.errors import FileFormatError
+from structlearn.errors import FileFormatError, InputError, InputTypeError
 from structlearn.io.output import atomic_write
 from structlearn.io.text import PathLike
 
@@ -22,6 +23,13 @@ MAX_MODEL_BYTES = 16_000_000_000
 
 _FORMAT = "structlearn"
 _Value = TypeVar("_Value")
+
+
+class Contents(NamedTuple):
+    """What a model file holds: tensors, and details that JSON can write."""
+
+    arrays: dict[str, NDArray[Any]]
+    details: dict[str, Any]
 
 
 def write_model_file(
@@ -33,7 +41,7 @@ def write_model_file(
 ) -> None:
     """Save `arrays`, and `details` as JSON, atomically. Equal content gives equal bytes."""
     arrays = {name: np.require(array, requirements="C") for name, array in arrays.items()}
-    text = json.dumps(details, default=lambda number: number.item())
+    text = json.dumps(details, default=_as_json)
     metadata = {"format": _FORMAT, "kind": kind, "format_version": str(version), "details": text}
     content = safetensors.numpy.save(arrays, metadata | {"crc32": _checksum(arrays, text)})
     # safetensors writes the metadata in a random order.
@@ -43,6 +51,10 @@ def write_model_file(
     with atomic_write(path) as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.write(memoryview(content)[8 + size :])
+
+
+def _as_json(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist()
 
 
 class ModelFile:
@@ -92,6 +104,16 @@ class ModelFile:
         """Refuse the file as damaged unless `condition` holds."""
         if not condition:
             raise FileFormatError(self.path, f"the file is damaged: {problem}")
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Refuse the file as damaged if the block finds fault with an argument."""
+        try:
+            yield
+        except FileFormatError:
+            raise
+        except (InputError, InputTypeError) as error:
+            raise FileFormatError(self.path, f"the file is damaged: {error}") from None
 
     def array(self, name: str, dtype: DTypeLike, shape: tuple[int | None, ...]) -> NDArray[Any]:
         """An array of this dtype and shape (None for any size), and finite if it holds floats."""

@@ -1,16 +1,116 @@
-"""scikit-learn's estimator protocol, without importing scikit-learn."""
+"""What all tasks share: scikit-learn's protocol, fitting, interrupting, saving and loading."""
 
 import inspect
-from typing import Any, Self
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
-from structlearn.errors import InputError, NotFittedError
+import torch
+from torch import nn
+
+from structlearn.devices import resolve_device
+from structlearn.errors import ConvergenceWarning, InputError, NotFittedError, TrainingInterrupted
+from structlearn.io.model_file import Contents, ModelFile, write_model_file
+from structlearn.io.output import check_writable
+from structlearn.io.signals import finishing_first, on_interrupt
+from structlearn.io.text import PathLike
+from structlearn.solvers import Result
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """A model's features and scores must not depend on the caller's precision."""
+    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
 
 
 class Estimator:
     """A task whose constructor only stores its arguments, each under its own name.
 
-    Attributes that `fit` sets end in an underscore, and `model_` is one of them.
+    A subclass's `fit` works within `_fitting`, and runs each stage through `_train`. Its `load`
+    calls `_load`. Attributes that `fit` sets end in an underscore.
     """
+
+    _KIND: ClassVar[str]  # of the model file
+    _VERSION: ClassVar[int]
+    _SETTINGS: ClassVar[str] = "params"  # the detail that holds the constructor's arguments
+    _NOT_SAVED: ClassVar[tuple[str, ...]] = ("device", "progress")
+
+    device: str | torch.device
+
+    def _contents(self) -> Contents:
+        """What the model file holds, apart from the constructor's arguments."""
+        raise NotImplementedError
+
+    def _restore(self, file: ModelFile, device: torch.device) -> nn.Module:
+        """The model in a file, on `device`. The constructor's arguments are set already."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _fitting(self, checkpoint: PathLike | None, resume: bool) -> Iterator[torch.device]:
+        """The frame of a whole `fit`, which yields the device.
+
+        Once a stage has given a model, Ctrl-C or SIGTERM anywhere raises `TrainingInterrupted`.
+        """
+        if resume and checkpoint is None:
+            raise InputError("resume=True needs a checkpoint")
+        if checkpoint is not None:  # now, rather than after computing the features
+            check_writable(checkpoint)
+            if resume:
+                open(checkpoint, "rb").close()
+        device, earlier = resolve_device(self.device), vars(self).get("model_")
+        try:
+            with on_interrupt(), torch.inference_mode(False), without_autocast():
+                yield device
+        except KeyboardInterrupt as interrupt:
+            if vars(self).get("model_") is earlier or isinstance(interrupt, TrainingInterrupted):
+                raise
+            raise TrainingInterrupted(self.result_) from None
+
+    def _train(self, solve: Callable[[], Result | None], model: Callable[[], nn.Module]) -> None:
+        """Run a solver's `fit`, and then keep `model()`, even if the fit was interrupted."""
+        try:
+            result = solve()
+        except TrainingInterrupted as interrupt:
+            self._adopt(model(), interrupt.result)
+            raise
+        with finishing_first():
+            self._adopt(model(), result)
+
+    def _adopt(self, model: Any, result: Result | None) -> None:
+        self.model_, self.result_ = model, result and replace(result, _state={})
+
+    def _made_no_step(self) -> bool:
+        result = self.result_
+        return result is not None and result.history[-1].passes == 0 and not result.converged
+
+    @without_autocast()
+    def save(self, path: PathLike) -> None:
+        """Write a safetensors file. If that fails, a file already there stays whole."""
+        self._check_fitted()
+        if self._made_no_step():
+            message = "saving a model that has learnt nothing: its solver made no step"
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        with finishing_first():
+            write_model_file(path, self._KIND, self._VERSION, *self._with_params(self._contents()))
+
+    def _with_params(self, contents: Contents) -> Contents:
+        params = {k: v for k, v in self.get_params().items() if k not in self._NOT_SAVED}
+        return Contents(contents.arrays, contents.details | {self._SETTINGS: params})
+
+    @classmethod
+    @without_autocast()
+    def _load(cls, path: PathLike, device: str | torch.device, **params: Any) -> Self:
+        """Read a file that `save` wrote. `params` replace the arguments that it holds."""
+        target, file = resolve_device(device), ModelFile(path, cls._KIND, cls._VERSION)
+        saved = file.detail(cls._SETTINGS, dict)
+        with file.checking():
+            self = cls().set_params(**{k: v for k, v in saved.items() if k not in cls._NOT_SAVED})
+        self.set_params(device=device, **params)
+        self._adopt(self._restore(file, target), None)
+        return self
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The constructor's arguments."""

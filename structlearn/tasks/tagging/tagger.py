@@ -2,42 +2,29 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
+from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from structlearn import metrics
-from structlearn.devices import resolve_device
-from structlearn.errors import FileFormatError, InputError, TrainingInterrupted
+from structlearn.errors import InputError
+from structlearn.io.model_file import Contents, ModelFile
 from structlearn.io.text import PathLike
 from structlearn.kernels.runtime.compiled import Array, as_array
-from structlearn.models.hmm import fit_hmm
-from structlearn.models.inference import Inputs
-from structlearn.models.linear_chain import LinearChain
-from structlearn.models.packed import Packed
+from structlearn.labels import schemes
 from structlearn.padding import PAD
-from structlearn.solvers.base import Solver, check_positive
-from structlearn.solvers.result import Check, Result
-from structlearn.solvers.weights import Weights
+from structlearn.solvers.base import check_positive
+from structlearn.solvers.result import Check
 from structlearn.structures.chain import Chain
 from structlearn.tasks.estimator import Estimator
-from structlearn.tasks.solver_names import choose_solver, make_solver
-from structlearn.tasks.tagging.file import MAX_WEIGHTS, SavedTagger, read_tagger, write_tagger
-from structlearn.tasks.tagging.label_set import LabelSet
-from structlearn.tasks.tagging.token_features import (
-    Sentences,
-    TokenFeatures,
-    as_sentences,
-    holds_words,
-)
-from structlearn.tasks.tagging.word_features import TEMPLATES, WORD_ALONE
-
-_DEFAULT_C = {"hinge": 0.1, "crf": 5.0}
-_DEFAULT_TOL, _LBFGS_PASSES = 0.2, 50  # going further did not raise the accuracy on dev files
-_MACHINE_PARAMS = ("device", "progress")  # these are not saved
+from structlearn.tasks.tagging.label_set import MAX_LABELS, LabelSet
+from structlearn.tasks.tagging.linear import LinearScorer
+from structlearn.tasks.tagging.scorer import Scorer, Sentences
+from structlearn.tasks.tagging.token_features import as_sentences
 
 
 @dataclass(eq=False, repr=False)
@@ -59,6 +46,11 @@ class Tagger(Estimator):
             "auto" to tell from the labels. Predictions then always follow the scheme.
         miss_cost: with a scheme, the hinge's cost for calling an entity's token O. Every other
             mistake costs 1. A higher cost trades precision for recall.
+        backbone: a text encoder on Hugging Face, or its folder, to fine-tune in place of the
+            features.
+        lr, batch_size: the learning rate and the sentences in a step, for a backbone or the
+            gradient solver.
+        max_length: the most pieces of words that a backbone sees at once.
         device: "cpu", "cuda", "cuda:N" or "auto".
 
     Attributes:
@@ -76,9 +68,15 @@ class Tagger(Estimator):
     max_seconds: float | None = None
     scheme: str | None = "auto"
     miss_cost: float = 3.0
+    backbone: PathLike | None = None
+    lr: float | None = None
+    batch_size: int | None = None
+    max_length: int | None = None
     seed: int = 0
-    device: str = "cpu"
+    device: str | torch.device = "cpu"
     progress: bool = False
+
+    _KIND, _VERSION = "tagger", 1
 
     def __post_init__(self) -> None:
         self._columns: dict[str, Any] = {}  # those of the training file, for the command line
@@ -121,88 +119,41 @@ class Tagger(Estimator):
             dev: held-out (X, y). The pass of the best `score` on it is kept.
             sample_weight, checkpoint, resume: as in a solver's `fit`.
         """
-        name, loss = choose_solver(self.solver, self.loss, others=["hmm"])
-        device = resolve_device(self.device)
         check_positive("miss_cost", self.miss_cost)
         X, y = _paired(X, y)
         if not any(X):
             raise InputError("X holds no tokens: there is nothing to fit")
-        if name == "hmm" and any(v is not None for v in (dev, sample_weight, checkpoint)):
-            raise InputError(
-                "the hmm solver only counts: it takes no dev, sample_weight or checkpoint"
-            )
-        label_set, ys = LabelSet.learn(y, self.scheme)
-        features = TokenFeatures(
-            (WORD_ALONE if name == "hmm" else TEMPLATES) if holds_words(X) else None
-        )
-        xs = features.encode(X, learn=True)
-        model = self._new_model(xs.num_features, label_set, sparse_grad=name == "gradient").to(
-            device
-        )
-        if name == "hmm":
-            self._adopt(fit_hmm(model, xs, ys), features, label_set, None)
-            return self
-
-        best = None if dev is None else _BestPass(model, features, label_set, *_paired(*dev))
-        solver = self._solver(name, loss, best)
-
-        def finish(result: Result) -> None:
-            if best is not None:
-                best.restore()
-            self._adopt(model, features, label_set, replace(result, _state={}))
-
         options = {"sample_weight": sample_weight, "checkpoint": checkpoint, "resume": resume}
-        try:
-            finish(solver.fit(model, xs, ys, **options))
-        except TrainingInterrupted as interrupt:
-            finish(interrupt.result)
-            raise
+        with self._fitting(checkpoint, resume) as device:
+            label_set, ys = LabelSet.learn(y, self.scheme)
+            scorer = self._new_scorer(label_set, device)
+            best = None if dev is None else _BestPass(scorer, *_paired(*dev))
+
+            def finish() -> nn.Module:
+                if best is not None:
+                    best.restore()
+                self._scorer = scorer
+                return scorer.finish()
+
+            self._train(lambda: scorer.train(X, ys, best, **options), finish)
         return self
 
-    def _solver(self, name: str, loss: str | None, best: "_BestPass | None") -> Solver:
-        on_a_budget = name == "lbfgs" and self.tol is None and self.max_passes is None
+    def _new_scorer(self, label_set: LabelSet, device: torch.device) -> Scorer:
+        kind: type[Scorer] = LinearScorer
+        if self.backbone is not None:  # this imports transformers, which takes seconds
+            kind = import_module("structlearn.tasks.tagging.backbone").BackboneScorer
+        return kind(self.get_params(), label_set, device)
 
-        def callback(check: Check) -> bool:
-            if best is not None:
-                best.consider(check)
-            return on_a_budget and check.passes >= _LBFGS_PASSES
+    @property
+    def _label_set(self) -> LabelSet:
+        return self._scorer.label_set
 
-        settings = {k: v for k, v in self.get_params().items() if k not in ("solver", "loss")} | {
-            "C": _DEFAULT_C.get(str(loss)) if self.C is None else self.C,
-            "tol": _DEFAULT_TOL if self.tol is None else self.tol,
-            "callback": callback if best or on_a_budget else None,
-        }
-        return make_solver(name, loss, **settings)
-
-    def _new_model(self, num_features: int, label_set: LabelSet, sparse_grad: bool) -> LinearChain:
-        num_labels = len(label_set.labels)
-        if num_features * num_labels > MAX_WEIGHTS:
-            raise InputError(
-                f"{num_features:,} features times {num_labels:,} labels is over the limit of "
-                f"{MAX_WEIGHTS:,} weights. Is the label column the right one?"
-            )
-        rules = {"constraints": label_set.constraints(), "costs": label_set.costs(self.miss_cost)}
-        return LinearChain(num_features, num_labels, sparse_grad=sparse_grad, **rules).float()
-
-    def _adopt(
-        self,
-        model: LinearChain,
-        features: TokenFeatures,
-        label_set: LabelSet,
-        result: Result | None,
-    ) -> None:
-        """Keep a trained model, without the features whose weights are all zero."""
-        weight, keys = model.weight.detach(), features.index.keys
-        used = np.flatnonzero(as_array(weight[: len(keys)]).any(1))
-        rows = torch.from_numpy(used if len(used) else np.arange(1)).to(weight.device)
-        small = self._new_model(len(rows), label_set, sparse_grad=False).to(weight.device)
-        small.load_state_dict(model.state_dict() | {"weight": weight[rows]})
-        self._features, self._label_set = TokenFeatures(features.templates, keys[used]), label_set
-        self.model_, self.result_ = small, result
+    def _takes_dicts(self) -> bool:
+        return isinstance(self._scorer, LinearScorer) and self._scorer.features.templates is None
 
     def predict(self, X: Sentences) -> list[list[Any]]:
         """The best labels for each sentence."""
-        return _decode(*self._encode(X), self._label_set)
+        return _decode(*self._encode(X))
 
     def predict_marginals(self, X: Sentences) -> list[list[dict[Any, float]]]:
         """For each token, the probability of each label.
@@ -210,67 +161,70 @@ class Tagger(Estimator):
         Only the CRF loss and the HMM train these as probabilities. After other losses they rank
         labels and tokens by confidence, but are not calibrated.
         """
-        model, xs = self._encode(X)
+        scorer, xs = self._encode(X)
         labels = self._label_set.labels
-        rows = _for_each(model, xs, Chain.marginals)
+        rows = _for_each(scorer, xs, Chain.marginals)
         return [[dict(zip(labels, token, strict=True)) for token in row.tolist()] for row in rows]
 
-    def _encode(self, X: Sentences) -> tuple[LinearChain, Packed]:
+    def _encode(self, X: Sentences) -> tuple[Scorer, Sequence[Any]]:
         self._check_fitted()
-        return self.model_, self._features.encode(as_sentences(X, "X"))
+        return self._scorer, self._scorer.encode(as_sentences(X, "X"))
 
     def score(self, X: Sentences, y: Sentences) -> float:
         """Entity F1 if the labels mark entities, and otherwise the share of right labels."""
         X, y = _paired(X, y)
         return _score(y, self.predict(X), self._label_set)
 
-    def save(self, path: PathLike) -> None:
-        """Write a safetensors file. If that fails, a file already there stays whole."""
-        self._check_fitted()
-        params = {k: v for k, v in self.get_params().items() if k not in _MACHINE_PARAMS}
-        write_tagger(
-            path, SavedTagger(self.model_, self._features, self._label_set, params, self._columns)
-        )
-
     @classmethod
-    def load(cls, path: PathLike, *, device: str = "cpu") -> Self:
+    def load(cls, path: PathLike, *, device: str | torch.device = "cpu") -> Self:
         """Read a file that `save` wrote. Loading never runs code."""
-        target, saved = resolve_device(device), read_tagger(path)
-        try:
-            tagger = cls().set_params(**saved.params | {"device": device})
-        except InputError as error:
-            raise FileFormatError(path, f"the file is damaged: {error}") from None
-        tagger._features, tagger._label_set = saved.features, saved.label_set
-        tagger.model_, tagger.result_, tagger._columns = saved.model.to(target), None, saved.columns
-        return tagger
+        return cls._load(path, device)
+
+    def _contents(self) -> Contents:
+        arrays, details = self._scorer.contents()
+        labels = {"labels": self._label_set.labels, "scheme": self._label_set.scheme}
+        return Contents(arrays, details | labels | {"columns": self._columns})
+
+    def _restore(self, file: ModelFile, device: torch.device) -> nn.Module:
+        with file.checking():
+            label_set = _read_labels(file)
+            label_set.constraints()
+        self._scorer = self._new_scorer(label_set, device).read(file)
+        self._columns = file.detail("columns", dict)
+        return self._scorer.model
+
+
+def _read_labels(file: ModelFile) -> LabelSet:
+    labels, scheme = file.detail("labels", list), file.details.get("scheme")
+    sound = (
+        set(map(type, labels)) in ({str}, {int}, {bool})
+        and len(set(labels)) == len(labels) <= MAX_LABELS
+    )
+    file.require(sound, "its labels are not distinct strings or integers")
+    return LabelSet(labels, None if scheme is None else schemes.scheme_name(scheme))
 
 
 class _BestPass:
-    """Remembers the weights of the best score on held-out data, among those of each check."""
+    """A solver's callback, which remembers the weights of the best score on held-out data."""
 
-    def __init__(
-        self,
-        model: LinearChain,
-        features: TokenFeatures,
-        label_set: LabelSet,
-        X: Sentences,
-        y: Sentences,
-    ) -> None:
-        self._model, self._label_set, self._xs, self._y = model, label_set, features.encode(X), y
-        self._weights = Weights(model)
-        self._best: Tensor | None = None
+    def __init__(self, scorer: Scorer, X: Sentences, y: Sentences) -> None:
+        self._scorer, self._X, self._y = scorer, X, y
+        self._xs: Sequence[Any] | None = None
+        self._best: dict[str, Tensor] = {}
         self._score, self._passes = -1.0, 0
 
-    def consider(self, check: Check) -> None:
-        score = _score(self._y, _decode(self._model, self._xs, self._label_set), self._label_set)
+    def __call__(self, check: Check) -> None:
+        if self._xs is None:  # only now does the scorer know its features
+            self._xs = self._scorer.encode(self._X)
+        score = _score(self._y, _decode(self._scorer, self._xs), self._scorer.label_set)
         if check.passes > 0 and score >= self._score:
-            self._best = self._weights.read(self._best)
-            self._score = score
-            self._passes = check.passes
+            state = self._scorer.model.state_dict()
+            self._best = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+            self._score, self._passes = score, check.passes
 
     def restore(self) -> None:
-        if self._best is not None:
-            self._weights.write(self._best)
+        if self._best:
+            self._scorer.model.load_state_dict(self._best)
             log = logging.getLogger("structlearn")
             log.info(
                 "keeping pass %d, whose score on the dev data is %.2f%%",
@@ -291,22 +245,22 @@ def _paired(X: Any, y: Any) -> tuple[list[Sequence[Any]], list[Sequence[Any]]]:
     return X, y
 
 
-def _for_each(model: LinearChain, xs: Packed, question: Callable[[Chain], Tensor]) -> list[Array]:
+def _for_each(
+    scorer: Scorer, xs: Sequence[Any], question: Callable[[Chain], Tensor]
+) -> list[Array]:
     """The answer for each sentence, (T, ...), from batches of like length."""
-    inputs, lengths, answers = Inputs(model, xs), xs.lengths, {}
+    answers: dict[int, Array] = {}
     with torch.no_grad():
-        for indices in inputs.group(None):
-            padded = as_array(question(model(inputs.take(indices))))
-            for index, row, length in zip(
-                indices.tolist(), padded, lengths[indices].tolist(), strict=True
-            ):
-                answers[index] = row[:length]
+        for indices, chain in scorer.chains(xs):
+            mask = as_array(chain._mask())
+            rows = np.split(as_array(question(chain))[mask], mask.sum(1).cumsum()[:-1])
+            answers.update(zip(indices.tolist(), rows, strict=True))
     return [answers[index] for index in range(len(xs))]
 
 
-def _decode(model: LinearChain, xs: Packed, label_set: LabelSet) -> list[list[Any]]:
-    names = np.array(label_set.labels, object)
-    return [names[path].tolist() for path in _for_each(model, xs, _best_labels)]
+def _decode(scorer: Scorer, xs: Sequence[Any]) -> list[list[Any]]:
+    names = np.array(scorer.label_set.labels, object)
+    return [names[path].tolist() for path in _for_each(scorer, xs, _best_labels)]
 
 
 def _best_labels(chain: Chain) -> Tensor:

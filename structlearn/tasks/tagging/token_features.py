@@ -11,9 +11,8 @@ from structlearn.kernels.runtime.compiled import Array
 from structlearn.kernels.sparse_product import SparseRows
 from structlearn.models.packed import Packed, bounds_of
 from structlearn.tasks.tagging.hashing import FeatureIndex, hash_strings, sparse_rows
+from structlearn.tasks.tagging.scorer import Sentences
 from structlearn.tasks.tagging.word_features import word_keys
-
-Sentences = Sequence[Sequence[Any]]
 
 _SENTENCES_AT_ONCE = 4096  # their keys take twice the memory of their columns
 

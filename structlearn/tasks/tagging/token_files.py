@@ -25,7 +25,7 @@ def _trained_on(tagger: Tagger, file: TokenFile) -> dict[str, Any]:
 
 
 def _open(tagger: Tagger, path: PathLike, word: str | None, **options: Any) -> TokenFile:
-    if tagger._features.templates is None:
+    if tagger._takes_dicts():
         raise InputError("this model takes feature dicts, not words, so only Python can use it")
     file = TokenFile(path, word=word, **options)
     remembered = _trained_on(tagger, file).get("word")
