@@ -14,10 +14,10 @@ from structlearn.errors import ConvergenceWarning, InputError, InputTypeError, T
 from structlearn.io.text import PathLike
 from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.inference import in_mode
-from structlearn.solvers.checkpoint import Checkpoint
-from structlearn.solvers.monitor import Monitor
-from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import Check, Result, State
+from structlearn.solvers.shared.checkpoint import Checkpoint
+from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.problem import Problem
 from structlearn.structures.checks import check_count
 
 
@@ -69,7 +69,8 @@ class Solver(ABC):
 
     Args:
         max_passes: stop after this many training passes over the data.
-        max_seconds: stop after about this long. One more pass then measures the objective.
+        max_seconds: stop after about this long. The clock starts once the starting point has been
+            measured, and does not count compiling. One more pass then measures the objective.
         seed: fixes the order in which examples are visited.
         callback: called with each new `Check`, while the model holds the current weights. If it
             returns True the fit stops.
@@ -196,7 +197,11 @@ class Solver(ABC):
         last = monitor.history[-1]
         converged = run.converged or Solver._stops_at(self, last)
         state = state | {"weights": as_array(monitor.kept)}
-        return Result(last.primal, last.dual, converged, monitor.history, run.updates, state)
+        moved = last.primal < monitor.history[0].primal if run.keeps_best else last.passes > 0
+        trained = converged or run.finished or moved
+        return Result(
+            last.primal, last.dual, converged, monitor.history, run.updates, state, trained
+        )
 
 
 @dataclass(kw_only=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from structlearn.errors import InputError
 from structlearn.kernels.runtime.compiled import Array, as_array, kernel
-from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import State
+from structlearn.solvers.shared.problem import Problem
 
 _IDLE_ROUNDS = 30  # a plane without weight for this long is dropped
 _MOST_PLANES, _FEWEST_PLANES, _PLANE_BYTES = 1000, 8, 1 << 30

@@ -13,12 +13,12 @@ from structlearn.models.packed import Packed, bounds_of, ranges
 from structlearn.solvers import numba_blocks as blocks
 from structlearn.solvers import numba_chain
 from structlearn.solvers.model_sets import ModelSets
-from structlearn.solvers.monitor import Monitor
 from structlearn.solvers.numba_blocks import Block
 from structlearn.solvers.numba_chain import Corpus
-from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import State
-from structlearn.solvers.working_sets import WorkingSets
+from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.problem import Problem
+from structlearn.solvers.shared.working_sets import WorkingSets
 
 _EXAMPLES_PER_CALL = 4096  # Ctrl-C and the time limit wait for a call to end
 

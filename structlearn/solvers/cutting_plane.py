@@ -5,9 +5,9 @@ from typing import Any
 
 from structlearn.solvers.base import DualSolver, Run, check_positive
 from structlearn.solvers.chain_sets import open_working_sets
-from structlearn.solvers.monitor import Monitor
-from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import Check, State
+from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.problem import Problem
 
 _IDLE_PASSES = 10  # a constraint without weight for this long is dropped
 _MAX_SWEEPS = 500

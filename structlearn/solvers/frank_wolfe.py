@@ -5,9 +5,9 @@ from math import inf
 
 from structlearn.solvers.base import DualSolver, Run
 from structlearn.solvers.chain_sets import open_working_sets
-from structlearn.solvers.monitor import Monitor
-from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import State
+from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.problem import Problem
 
 
 @dataclass(kw_only=True)

@@ -12,8 +12,8 @@ from structlearn.errors import InputError, InputTypeError
 from structlearn.solvers.base import Run, Solver, check_positive, saved_vector
 from structlearn.solvers.lbfgs import LbfgsRun
 from structlearn.solvers.minibatch import MinibatchRun
-from structlearn.solvers.problem import LOSSES, Problem
 from structlearn.solvers.result import State
+from structlearn.solvers.shared.problem import LOSSES, Problem
 
 
 @dataclass(kw_only=True)

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from structlearn.kernels.runtime.compiled import as_array
 from structlearn.solvers.base import Run
-from structlearn.solvers.monitor import Monitor
-from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import State
+from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.problem import Problem
 
 _MEMORY, _MAX_BACKTRACKS = 6, 25
 

@@ -13,9 +13,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.inference import in_mode
 from structlearn.solvers.base import Run
-from structlearn.solvers.monitor import Monitor
-from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import State
+from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.problem import Problem
 
 _DEFAULT_BATCH_SIZE = 32
 

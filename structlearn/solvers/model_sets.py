@@ -13,11 +13,11 @@ from structlearn.errors import InputError
 from structlearn.kernels.runtime.compiled import Array, as_array, helper, kernel
 from structlearn.models.packed import bounds_of
 from structlearn.solvers import numba_blocks as blocks
-from structlearn.solvers.linearity import require_agreement, require_linear
-from structlearn.solvers.monitor import Monitor
 from structlearn.solvers.numba_blocks import Block, Entries, Planes
-from structlearn.solvers.problem import Batch, Problem
-from structlearn.solvers.working_sets import WorkingSets, with_room
+from structlearn.solvers.shared.linearity import require_agreement, require_linear
+from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.problem import Batch, Problem
+from structlearn.solvers.shared.working_sets import WorkingSets, with_room
 
 # Steps without a search cost little beside a search through torch, so a pass ends with a few.
 _SWEEPS_PER_PASS = 5

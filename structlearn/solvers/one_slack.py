@@ -12,11 +12,11 @@ from structlearn.errors import InputError
 from structlearn.solvers.base import DualSolver, Run, check_positive
 from structlearn.solvers.bundle import Bundle
 from structlearn.solvers.chain_sets import open_working_sets
-from structlearn.solvers.linearity import require_linear
-from structlearn.solvers.monitor import Monitor
 from structlearn.solvers.oracle_cache import OracleCache
-from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import State
+from structlearn.solvers.shared.linearity import require_linear
+from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.problem import Problem
 from structlearn.solvers.weights import dot
 
 _SHORTEST_REACH = 0.1

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from structlearn.padding import pad
-from structlearn.solvers.problem import Problem
+from structlearn.solvers.shared.problem import Problem
 from structlearn.structures.base import Structure
 
 _Remembered = tuple[Tensor, Tensor]  # a batch's outputs (B, ...) and their costs (B,)

@@ -9,10 +9,10 @@ import torch
 from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.solvers.base import Run, Solver, saved_vector
 from structlearn.solvers.chain_sets import as_corpus, in_pieces, search_all
-from structlearn.solvers.monitor import Monitor
 from structlearn.solvers.numba_chain import perceptron_pass
-from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import State
+from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.problem import Problem
 
 _MAX_DOUBLINGS = 16
 
@@ -84,7 +84,7 @@ class _PerceptronRun(Run):
         order = monitor.random().permutation(np.flatnonzero(problem.sample_weight))
         problem.weights.write(torch.from_numpy(self._w))
         for examples in order[:, None] if self._corpus is None else in_pieces(order):
-            if monitor.out_of_time():
+            if self._visits and monitor.out_of_time():
                 break
             if self._corpus is None:
                 self.updates += self._visit(examples)

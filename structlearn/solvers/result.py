@@ -26,7 +26,7 @@ class Check:
 
     Attributes:
         passes: training passes over the data so far.
-        seconds: since the fit began.
+        seconds: since the fit began, without the time that Numba took to compile.
         primal: the objective of the weights that the fit would keep if it stopped here.
         dual: the best lower bound on the optimum so far, if the solver has one.
     """
@@ -65,6 +65,7 @@ class Result:
         converged: whether (primal - dual) / primal ≤ tol, or the solver's own rule without a dual.
         history: a row per check. The first is the starting point.
         updates: how many times `Perceptron` changed the weights; None for other solvers.
+        trained: False if a limit ended the fit before any step had bettered the starting weights.
     """
 
     primal: float
@@ -73,6 +74,7 @@ class Result:
     history: list[Check] = field(repr=False)
     updates: int | None = None
     _state: State = field(default_factory=dict, repr=False)
+    trained: bool = True
 
     @property
     def gap(self) -> float | None:

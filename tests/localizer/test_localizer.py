@@ -20,7 +20,7 @@ from structlearn.errors import (
     NotFittedError,
     TrainingInterrupted,
 )
-from structlearn.solvers.monitor import Monitor
+from structlearn.solvers.shared.monitor import Monitor
 from structlearn.tasks.localizing.cells import FineTuning
 from structlearn.tasks.localizing.demo import run_box_demo
 from tests.localizer.scenes import options, scene, scenes, small_backbone

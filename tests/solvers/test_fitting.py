@@ -127,7 +127,7 @@ def interrupt_at(passes):
 
 @pytest.mark.parametrize("kind", [sl.models.LinearChain, PlainChain])
 def test_an_interrupted_fit_keeps_its_best_and_resumes(solver, kind, tmp_path, monkeypatch):
-    monkeypatch.setattr("structlearn.solvers.checkpoint._WORK_PER_SAVE", -1)
+    monkeypatch.setattr("structlearn.solvers.shared.checkpoint._WORK_PER_SAVE", -1)
     problem, path = sequences(kind), tmp_path / "state"
     whole, stopped, resumed = (problem.new_model() for _ in range(3))
     expected = solver().fit(whole, problem.xs, problem.ys)

@@ -5,7 +5,7 @@ import torch
 
 from structlearn.errors import InputError
 from structlearn.kernels.runtime.compiled import as_array
-from structlearn.solvers.problem import Problem
+from structlearn.solvers.shared.problem import Problem
 
 _EXAMPLES_TESTED = 4
 _SCALES = (0.7, -2.0, 1e3, -1e3)  # small features bend only under large weights

@@ -8,10 +8,10 @@ import torch
 from structlearn.errors import InputError
 from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.packed import bounds_of, ranges
-from structlearn.solvers.monitor import Monitor
 from structlearn.solvers.numba_blocks import IMPROVE, NO_SUM, Entries, link
-from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import State
+from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.problem import Problem
 
 _SLICE = 1 << 23  # w is summed in float64 this many numbers at a time
 

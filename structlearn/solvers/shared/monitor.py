@@ -9,12 +9,13 @@ from math import inf
 
 import numpy as np
 import torch
+from numba.core import event
 from torch import Tensor
 
 from structlearn.errors import InputError
 from structlearn.optional import progress_bar
-from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import Check
+from structlearn.solvers.shared.problem import Problem
 
 
 class Monitor:
@@ -35,8 +36,13 @@ class Monitor:
         self.max_passes, self.watched, self._seed = max_passes, watched, int(seed)
         self.passes, self.interrupted = 0, False
         self.history: list[Check] = []
-        self._began = time.perf_counter()
-        self._deadline = inf if max_seconds is None else self._began + max_seconds
+        self._compiling = event.TimingListener()
+        self._began, self._deadline = self._now(), inf
+        self._max_seconds = inf if max_seconds is None else max_seconds
+
+    def _now(self) -> float:
+        """A clock that stands still while Numba compiles or loads a kernel."""
+        return time.perf_counter() - (self._compiling.duration if self._compiling.done else 0.0)
 
     @contextmanager
     def watch(self, problem: Problem, progress: bool) -> Iterator[None]:
@@ -54,7 +60,10 @@ class Monitor:
         )
         failed = False
         try:
-            with self._ending_on_ctrl_c():
+            with (
+                self._ending_on_ctrl_c(),
+                event.install_listener("numba:compiler_lock", self._compiling),
+            ):
                 yield
         except Exception:
             failed = True
@@ -101,7 +110,7 @@ class Monitor:
 
     def out_of_time(self) -> bool:
         """Whether `max_seconds` have passed on some rank."""
-        return self._deadline < inf and self.ranks.any(time.perf_counter() >= self._deadline)
+        return self._deadline < inf and self.ranks.any(self._now() >= self._deadline)
 
     def at_limit(self) -> bool:
         """Whether no further pass may begin."""
@@ -133,8 +142,10 @@ class Monitor:
                     "and needs solvers.Gradient; or its scores need float64"
                 )
             dual = min(float(dual), float(primal))  # they may cross by rounding at the optimum
-        check = Check(self.passes, time.perf_counter() - self._began, float(primal), dual)
+        check = Check(self.passes, self._now() - self._began, float(primal), dual)
         self.history.append(check)
+        if self._deadline == inf:  # the first check has compiled any CUDA kernels too
+            self._deadline = self._now() + self._max_seconds
         if self._bar is not None:
             gap = "" if check.gap is None else f", gap {check.gap:.2%}"
             self._bar.set_postfix_str(f"objective {primal:.6g}{gap}", refresh=False)

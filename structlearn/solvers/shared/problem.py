@@ -15,7 +15,7 @@ from structlearn.losses import crf_loss, hinge_loss, perceptron_loss
 from structlearn.models.inference import Inputs, by_position, run_model
 from structlearn.models.packed import Packed
 from structlearn.padding import as_output, pad, trim
-from structlearn.solvers.ranks import Ranks
+from structlearn.solvers.shared.ranks import Ranks
 from structlearn.solvers.weights import Weights
 from structlearn.structures.base import Structure
 

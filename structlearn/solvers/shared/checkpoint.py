@@ -12,9 +12,9 @@ from structlearn.io.model_file import ModelFile, write_model_file
 from structlearn.io.output import check_writable
 from structlearn.io.text import PathLike
 from structlearn.kernels.runtime.compiled import as_array
-from structlearn.solvers.monitor import Monitor
-from structlearn.solvers.problem import Problem
 from structlearn.solvers.result import Check, State
+from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.problem import Problem
 
 _KIND, _VERSION = "checkpoint", 1
 _WORK_PER_SAVE = 10  # times as long as the last save took

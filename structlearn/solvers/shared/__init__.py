@@ -1,0 +1,1 @@
+"""What the solvers share: the problem, its objective, the working sets and the records of a fit."""
