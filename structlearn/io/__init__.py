@@ -2,6 +2,7 @@
 
 from structlearn.io.boxes import read_boxes
 from structlearn.io.images import read_image
+from structlearn.io.tokenizer import Token, Tokenizer
 from structlearn.io.tokens import read_tagged
 
-__all__ = ["read_boxes", "read_image", "read_tagged"]
+__all__ = ["Token", "Tokenizer", "read_boxes", "read_image", "read_tagged"]

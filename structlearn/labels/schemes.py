@@ -85,6 +85,16 @@ def scheme_name(scheme: str) -> str:
     return name
 
 
+class _Parts(dict[str, tuple[str, str]]):
+    """The role and the type of each label, split when it is first asked for."""
+
+    def __init__(self, spelling: Spelling) -> None:
+        self.spelling = spelling
+
+    def __missing__(self, label: str) -> tuple[str, str]:
+        return self.setdefault(label, self.spelling.split(label))
+
+
 class Notation:
     """Reads and writes sequences over a set of labels, in the spelling that they all share.
 
@@ -98,8 +108,7 @@ class Notation:
         self.spelling: Spelling = (
             spelling_of(labels) if name is None else spelling_of(labels, SCHEMES[name].roles, name)
         )
-        self.parts = {label: self.spelling.split(label) for label in dict.fromkeys(labels)}
-        self.parts[self.spelling.outside] = OUTSIDE, ""
+        self.parts = _Parts(self.spelling)
 
     def spans(self, labels: Iterable[str]) -> list[Span]:
         """The entities, read as conlleval does: a token that cannot continue one opens one."""
@@ -195,7 +204,7 @@ def detect_scheme(sequences: Sequence[Sequence[str]]) -> str | None:
     if not all(isinstance(s, str) for s in labels) or nearest_spelling(labels).strays(labels):
         return None
     notation = Notation(labels)
-    parts = set(notation.parts.values()) - {(OUTSIDE, "")}
+    parts = set(map(notation.spelling.split, labels)) - {(OUTSIDE, "")}
     roles = {role for role, _ in parts}
     shares = {
         name: share

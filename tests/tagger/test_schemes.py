@@ -189,3 +189,18 @@ def test_mistakes_are_named(mistake, message):
 def test_a_treebanks_tags_are_plain(data, folder, column):
     _, y = sl.io.read_tagged(treebank(data, folder, "dev"), column)
     assert LabelSet.learn(y, "auto")[0].scheme is None
+
+
+@pytest.mark.parametrize(
+    ("scheme", "given", "repaired"),
+    [
+        ("BIO", "? I-X O I-X ? B-X", "? I-X O B-X ? B-X"),
+        ("BIOES", "B-X ? E-X ? I-X O B-X O ? O", "B-X ? E-X ? E-X O S-X O ? O"),
+    ],
+)
+def test_an_entity_may_go_on_among_unknown_labels(scheme, given, repaired):
+    y = [[None if label == "?" else label for label in given.split()]]
+    with pytest.warns(DataWarning, match="repaired"):
+        label_set, (numbers,) = LabelSet.learn(y, scheme)
+    assert " ".join("?" if n == -100 else label_set.labels[n] for n in numbers) == repaired
+    assert LabelSet.learn([["B-X", None, "I-X", "O", "B-X"]], "auto")[0].scheme == "BIO"

@@ -4,8 +4,9 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, pairwise
+from functools import cached_property, partial
+from itertools import chain, groupby, pairwise
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from structlearn.errors import DataWarning, InputError, InputTypeError
 from structlearn.labels import schemes
 from structlearn.labels.constraints import Constraints
 from structlearn.labels.spelling import nearest_spelling
+from structlearn.padding import PAD
 
 MAX_LABELS = 2000
 """A search takes time in the square of this. The largest real tag sets have about 1,500."""
@@ -32,15 +34,20 @@ class LabelSet:
     def learn(
         cls, y: Sequence[Sequence[Any]], scheme: str | None
     ) -> tuple["LabelSet", list[Tensor]]:
-        """The labels of `y`, and `y` in numbers. Sequences that break the scheme are repaired."""
-        found = {type(label) for label in chain.from_iterable(y)}
+        """The labels of `y`, and `y` in numbers. Sequences that break the scheme are repaired.
+
+        None is an unknown label, and becomes `PAD`.
+        """
+        found = {type(label) for label in chain.from_iterable(y)} - {NoneType}
+        if not found:
+            raise InputError("every label is unknown: there is nothing to learn from")
         if not (
             all(issubclass(t, str) for t in found)
             or all(issubclass(t, int | np.integer) for t in found)
         ):
             kinds = " and ".join(sorted(kind.__name__ for kind in found))
             raise InputTypeError(f"labels must be all strings or all integers, got {kinds}")
-        labels = set().union(*y)
+        labels = set().union(*y) - {None}
         if len(labels) > MAX_LABELS:
             raise InputError(
                 f"there are {len(labels):,} different labels, over the limit of {MAX_LABELS:,}. "
@@ -51,14 +58,14 @@ class LabelSet:
         if scheme is not None:
             notation = schemes.Notation(sorted(labels), scheme)
             y = _repaired(y, notation, scheme)
-            labels = set().union(*y)
+            labels = set().union(*y) - {None}
             if notation.spelling.outside not in labels:  # any length must have some labelling
                 lone = schemes.Span(notation.spelling.split(min(labels))[1], 0, 1)
                 labels.update(notation.encode([lone], 1, scheme))
         ordered = np.array(
             sorted(labels), object if isinstance(min(labels), str) else None
         ).tolist()
-        numbers = {label: number for number, label in enumerate(ordered)}
+        numbers = {label: number for number, label in enumerate(ordered)} | {None: PAD}
         joined = np.fromiter(map(numbers.__getitem__, chain.from_iterable(y)), np.int64)
         return cls(ordered, scheme), list(torch.from_numpy(joined).split([len(s) for s in y]))
 
@@ -82,7 +89,9 @@ class LabelSet:
 
 def _detected(y: Sequence[Sequence[Any]]) -> str | None:
     """The labels' scheme. Labels that almost have one must not become plain tags in silence."""
-    scheme, counts = schemes.detect_scheme(y), Counter(chain.from_iterable(y))
+    counts = Counter(chain.from_iterable(y))
+    known = [run for s in y for run in _runs(s) if None not in run] if counts.pop(None, 0) else y
+    scheme = schemes.detect_scheme(known)
     if scheme is not None or not all(isinstance(label, str) for label in counts):
         return scheme
     spelling = nearest_spelling(counts)
@@ -107,14 +116,39 @@ def _detected(y: Sequence[Sequence[Any]]) -> str | None:
     return None
 
 
+def _runs(labels: Sequence[Any]) -> list[list[Any]]:
+    """The runs of known labels, and of unknown ones."""
+    return [list(run) for _, run in groupby(labels, lambda label: label is None)]
+
+
+def _repaired_where_known(
+    labels: Sequence[Any], notation: schemes.Notation, scheme: str
+) -> list[Any]:
+    """An entity may go on among unknown labels, so it is lengthened there while it is repaired."""
+    allows = partial(notation.may_follow, scheme=scheme)
+
+    def inner(label: str) -> str:
+        return notation.spelling.join(schemes.SCHEMES[scheme].inner, notation.parts[label][1])
+
+    repaired: list[Any] = []
+    for run in _runs(labels):
+        if run[0] is not None:
+            is_first, is_last = not repaired, len(repaired) + len(run) == len(labels)
+            before = [inner(run[0])] * (not is_first and allows(inner(run[0]), run[0]))
+            after = [inner(run[-1])] * (not is_last and allows(run[-1], inner(run[-1])))
+            run = notation.convert(before + run + after, scheme)[len(before) :][: len(run)]
+        repaired += run
+    return repaired
+
+
 def _repaired(
-    y: Sequence[Sequence[str]], notation: schemes.Notation, scheme: str
-) -> list[Sequence[str]]:
+    y: Sequence[Sequence[Any]], notation: schemes.Notation, scheme: str
+) -> list[Sequence[Any]]:
     edge = [notation.spelling.outside]
     moves = set(pairwise(chain(edge, *(chain(labels, edge) for labels in y))))
-    if all(notation.may_follow(*move, scheme) for move in moves):
+    if all(notation.may_follow(*move, scheme) for move in moves if None not in move):
         return list(y)
-    proper = [notation.convert(labels, scheme) for labels in y]
+    proper = [_repaired_where_known(labels, notation, scheme) for labels in y]
     changed = [
         i
         for i, pair in enumerate(zip(y, proper, strict=True))

@@ -1,0 +1,93 @@
+"""Cuts raw text into tokens with offsets, at Unicode's word boundaries (UAX #29)."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import NamedTuple, Self
+
+import regex
+
+_FLAGS = regex.V1 | regex.WORD | regex.DOTALL
+_PIECE = regex.compile(r"\S.*?\b", _FLAGS)
+_MAX_WHOLE, _MAX_WHOLE_LENGTH = 300, 10
+_LONGER_TOKENS_AMONG_CHARACTERS = 0.005
+
+
+class Token(NamedTuple):
+    """A token, which is `text[start:end]` of the text that it came from."""
+
+    text: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """Cuts text at Unicode's word boundaries, or as some tokenised sentences were cut.
+
+    >>> [token.text for token in Tokenizer()("Ana Lima, of Oslo (Norway).")]
+    ['Ana', 'Lima', ',', 'of', 'Oslo', '(', 'Norway', ')', '.']
+    >>> Tokenizer.learn([["a", "well-known", "port"]])("an ill-lit quay")[1]
+    Token(text='ill-lit', start=3, end=10)
+
+    Args:
+        characters: make each character a token.
+        spaces: with `characters`, white space too.
+        joiners: the marks that do not cut a word in which they stand, such as "-".
+        whole: tokens to keep in one piece, such as "etc." and "...".
+    """
+
+    characters: bool = False
+    spaces: bool = False
+    joiners: str = ""
+    whole: Sequence[str] = ()
+
+    @classmethod
+    def learn(cls, sentences: Iterable[Sequence[str]]) -> Self:
+        """The tokeniser whose tokens are most like those of `sentences`. It knows no language."""
+        tokens = list(chain.from_iterable(sentences))
+        counts = Counter(tokens)
+        longer = sum(count for token, count in counts.items() if len(token) > 1)
+        if longer < _LONGER_TOKENS_AMONG_CHARACTERS * len(tokens):
+            return cls(characters=True, spaces=any(map(str.isspace, counts)))
+        pieces = {token: _PIECE.findall(token) for token in counts}
+        cut = {token: found for token, found in pieces.items() if len(found) > 1}
+        inside: Counter[str] = Counter()
+        for token, found in cut.items():
+            for before, mark, after in zip(found, found[1:], found[2:], strict=False):
+                if len(mark) == 1 and not mark.isalnum() and (before[-1] + after[0]).isalnum():
+                    inside[mark] += counts[token] * (before + mark + after in token)
+        # A mark that stands alone is often a dash between spaces, which no joiner would touch.
+        joiners = "".join(sorted(mark for mark in inside if inside[mark] > counts[mark] / 2))
+        joined, apart = cls(joiners=joiners), Counter(pairwise(tokens))
+        whole = [
+            token
+            for token in sorted(cut, key=lambda token: (-counts[token], token))
+            if counts[token] > max(1, apart[cut[token][0], cut[token][1]])
+            and len(token) <= _MAX_WHOLE_LENGTH
+            and len(joined(token)) > 1
+        ]
+        return cls(joiners=joiners, whole=tuple(whole[:_MAX_WHOLE]))
+
+    def __call__(self, text: str) -> list[Token]:
+        """The tokens of `text`, in order. Offsets count characters as Python does."""
+        return [Token(match[0], *match.span()) for match in self._pattern.finditer(text)]
+
+    @cached_property
+    def _pattern(self) -> "regex.Pattern[str]":
+        if self.characters:
+            return regex.compile("." if self.spaces else r"\S", regex.DOTALL)
+        # No boundary lies inside "Ana's" or "l'eau", so the known "'s" and "l'" make their own.
+        endings = [token for token in self.whole if regex.fullmatch(r"['’]\w+", token)]
+        word = rf"\S.*?(?:\b|(?={_any_of(endings)}\b))"
+        whole = rf"{_any_of(self.whole)}(?:\b|(?<=\w['’]))"
+        joined = rf"(?<=\w){_any_of(self.joiners)}(?=\w){word}"
+        return regex.compile(f"(?:{whole}|{word})(?:{joined})*", _FLAGS)
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of `texts`, which never matches if there are none."""
+    ordered = sorted(filter(None, texts), key=len, reverse=True)
+    return "(?:" + ("|".join(map(regex.escape, ordered)) or "(?!)") + ")"
