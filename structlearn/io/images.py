@@ -3,12 +3,12 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from structlearn.errors import FileFormatError, InputError, InputTypeError
 from structlearn.io.text import PathLike
@@ -25,15 +25,6 @@ SUFFIXES = frozenset(
     f".{suffix}"
     for suffix in "jpg jpeg jpe jfif png bmp gif tif tiff webp ppm pgm pbm jp2 avif".split()  # noqa: SIM905
 )
-_UPRIGHT = {  # by EXIF orientation; from 5 on, width and height change places
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def read_image(image: ImageLike) -> Image.Image:
@@ -60,7 +51,10 @@ def image_size(image: ImageLike) -> tuple[int, int]:
     with _opened(image) as opened:
         if opened.format == "TIFF":  # Pillow turns these itself, as it loads them
             opened.load()
-        return opened.size if _orientation(opened) >= 5 else opened.size[::-1]
+        with suppress(Exception):  # damaged EXIF data says nothing about the pixels
+            if opened.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):  # a quarter turn
+                return opened.size
+        return opened.size[::-1]
 
 
 @contextmanager
@@ -84,19 +78,13 @@ def _opened(path: PathLike) -> Iterator[Image.Image]:
             raise FileFormatError(path, problem) from None
 
 
-def _orientation(image: Image.Image) -> int:
-    try:
-        value = image.getexif().get(ExifTags.Base.Orientation)
-        return int(value) if value in _UPRIGHT else 1
-    except Exception:  # damaged EXIF data says nothing about the pixels
-        return 1
-
-
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    image.load()
-    turn, rgb = _UPRIGHT.get(_orientation(image)), _as_rgb(image)
-    rgb.info = {}  # or a second reading would turn it again
-    return rgb if turn is None else rgb.transpose(turn)
+    image = image.copy()
+    with suppress(Exception):  # in place, it is turned even if the rest of its EXIF is damaged
+        ImageOps.exif_transpose(image, in_place=True)
+    rgb = _as_rgb(image)
+    rgb.info = {}  # or a second reading might turn it again
+    return rgb
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -6,6 +6,7 @@ A set is {image name: [(class, x1, y1, x2, y2), ...]}, and every image is 200 wi
 import csv
 import json
 from pathlib import Path
+from urllib.parse import quote
 from xml.etree.ElementTree import Element, ElementTree, SubElement
 
 from PIL import Image
@@ -90,4 +91,83 @@ def write_yolo(root, boxes):
     return root
 
 
-WRITERS = [write_voc, write_coco, write_csv, write_yolo, write_cvat]
+def write_yolo_polygons(root, boxes):
+    return _write_yolo_rows(root, boxes, diamond, "")
+
+
+def write_yolo_poses(root, boxes):
+    def pose(x, y, x2, y2):
+        return [((x + x2) / 2, (y + y2) / 2), (x2 - x, y2 - y), (x, y2), (0, 0)]
+
+    return _write_yolo_rows(root, boxes, pose, "kpt_shape: [2, 2]\n")
+
+
+def diamond(x, y, x2, y2):
+    return [((x + x2) / 2, y), (x2, (y + y2) / 2), ((x + x2) / 2, y2), (x, (y + y2) / 2)]
+
+
+def _write_yolo_rows(root, boxes, points, more):
+    write_images(root / "images", boxes)
+    (root / "labels").mkdir()
+    classes = classes_of(boxes)
+    names = json.dumps(classes, ensure_ascii=False)
+    (root / "data.yaml").write_text(f"train: images\nnames: {names}\n{more}", "utf-8")
+    for name, own in boxes.items():
+        rows = [
+            [classes.index(label), *(v for x, y in points(*box) for v in (x / WIDTH, y / HEIGHT))]
+            for label, *box in own
+        ]
+        text = "".join(" ".join(map(str, row)) + "\n" for row in rows)
+        (root / "labels" / f"{Path(name).stem}.txt").write_text(text)
+    return root / "data.yaml"
+
+
+def write_dlib(root, boxes):
+    write_images(root, boxes)
+    top = Element("dataset")
+    images = SubElement(top, "images")
+    for name, own in boxes.items():
+        image = SubElement(images, "image", file=name)
+        for label, x, y, x2, y2 in own:
+            numbers = {"top": y, "left": x, "width": x2 - x, "height": y2 - y}
+            box = SubElement(image, "box", {key: str(value) for key, value in numbers.items()})
+            SubElement(box, "label").text = label
+    ElementTree(top).write(root / "set.xml", "iso-8859-1")
+    return root / "set.xml"
+
+
+def write_labelme(root, boxes):
+    write_images(root, boxes)
+    for name, own in boxes.items():
+        shapes = [
+            {"label": label, "shape_type": "polygon", "points": diamond(x, y, x2, y2)}
+            if number % 2
+            else {"label": label, "shape_type": "rectangle", "points": [[x2, y], [x, y2]]}
+            for number, (label, x, y, x2, y2) in enumerate(own)
+        ]
+        content = {"version": "5.4.1", "shapes": shapes, "imagePath": name, "imageData": None}
+        (root / f"{Path(name).stem}.json").write_text(json.dumps(content, indent=1))
+    return root
+
+
+def write_label_studio(root, boxes):
+    def result(label, x, y, x2, y2):
+        value = {"x": x / 2, "y": y, "width": (x2 - x) / 2, "height": y2 - y, "rotation": 0}
+        return {"type": "rectanglelabels", "value": value | {"rectanglelabels": [label]}}
+
+    write_images(root / "images", boxes)
+    tasks = [
+        {
+            "data": {"image": f"/data/upload/3/0a1b2c3d-{quote(name)}"},
+            "annotations": [{"result": [result(*box) for box in own]}],
+        }
+        for name, own in boxes.items()
+    ]
+    (root / "export.json").write_text(json.dumps(tasks, indent=1))
+    return root / "export.json"
+
+
+WRITERS = [
+    *(write_voc, write_coco, write_csv, write_yolo, write_yolo_polygons, write_yolo_poses),
+    *(write_cvat, write_dlib, write_labelme, write_label_studio),
+]

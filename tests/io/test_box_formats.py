@@ -100,7 +100,9 @@ def test_a_missing_or_unreadable_image_is_named(write, tmp_path):
     with pytest.raises(FileFormatError, match=r"b\.png: this is not an image"):
         read_boxes(path)
     image.unlink()
-    with pytest.raises(FileFormatError, match=r"the image 'b(\.png)?' is not nearby.*--images"):
+    with pytest.raises(
+        FileFormatError, match=r"the image '(.*-)?b(\.png)?' is not nearby.*--images"
+    ):
         read_boxes(path)
 
 
@@ -159,7 +161,9 @@ def test_reading_does_not_import_torch(tmp_path):
 def test_real_files_agree_with_pascal_voc(data, name, label, count):
     def read(name):
         folder = data / "formats/boxes"
-        images, boxes = read_boxes(folder / "gts" / name, label, images=folder / "images")
+        images, boxes = read_boxes(
+            folder / "gts" / name, label, images=folder / "images", keep_difficult=True
+        )
         return dict(zip(images, boxes, strict=True))
 
     expected, found = read("pascalvoc_format"), read(name)

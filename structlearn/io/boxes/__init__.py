@@ -1,5 +1,5 @@
-"""Box annotations: Pascal VOC, COCO, YOLO, CSV and CVAT, told apart by their content."""
+"""Box annotations: a small reader for each format, chosen by a mark that the format has."""
 
-from structlearn.io.boxes.dataset import read_boxes
+from structlearn.io.boxes.dataset import TrueBoxes, read_boxes
 
-__all__ = ["read_boxes"]
+__all__ = ["TrueBoxes", "read_boxes"]

@@ -12,9 +12,15 @@ from structlearn.errors import FileFormatError
 from structlearn.io.images import MAX_IMAGE_PIXELS, SUFFIXES
 
 Layout = Literal["corners", "corner and size", "centre and size"]
+Role = Literal["target", "crowd box", "difficult box", "shape without a box"]
 
+FORMATS = (
+    *("voc", "coco", "yolo", "yolo-polygon", "yolo-pose"),
+    *("csv", "cvat", "dlib", "labelme", "labelstudio"),
+)
+"""The names that settle a format."""
 MAX_ANNOTATION_LENGTH = 1_000_000_000
-"""Characters in one COCO, CSV or CVAT file."""
+"""Characters in one JSON, CSV or XML file."""
 LARGEST_FRACTION = 1.5
 """Of coordinates that are fractions of an image's size. A box may reach a little outside."""
 ANNOTATION_FOLDERS = ("annotations", "labels", "xmls")
@@ -43,24 +49,26 @@ class Box(NamedTuple):
     """One annotated object."""
 
     label: str
-    corners: tuple[float, float, float, float]  # x1, y1, x2, y2
-    crowd: bool = False
+    corners: tuple[float, float, float, float] = (0, 0, 0, 0)  # x1, y1, x2, y2
+    role: Role = "target"
 
 
-@dataclass
+@dataclass(slots=True)
 class Entry:
     """One image, as an annotation describes it."""
 
+    format: str  # as the user is told it
     names: tuple[str, ...]  # what the image's file may be called, likeliest first
     place: Place
     boxes: list[Box] = field(default_factory=list)
     size: tuple[float, float] | None = None  # height and width, where they are stated
     relative: bool = False  # whether corners are fractions of the width and height
     split: str | None = None
+    doubts: list[str] = field(default_factory=list)  # such as "box that ...", for the warning
 
 
 def make_box(
-    place: Place, label: str, values: Sequence[object], layout: Layout, crowd: bool = False
+    place: Place, label: str, values: Sequence[object], layout: Layout, role: Role = "target"
 ) -> Box:
     """A box from four numbers, or from their text."""
     x, y, third, fourth = (parse_number(place, value) for value in values)
@@ -75,11 +83,28 @@ def make_box(
         problem = "ends before it starts" if backwards else "lies beyond any image"
         shown = ", ".join(f"{value:g}" for value in corners)
         raise place.error(f"the box {problem}: x1, y1, x2, y2 are {shown}")
-    return Box(label.strip(), corners, crowd)
+    return Box(label.strip(), corners, role)
+
+
+def box_around(place: Place, label: str, values: Sequence[object], role: Role = "target") -> Box:
+    """The upright box around the points x, y, x, y, ..."""
+    if len(values) < 4 or len(values) % 2:
+        raise place.error(f"expected two or more points, found {len(values)} coordinates")
+    xs, ys = ([parse_number(place, value) for value in values[axis::2]] for axis in (0, 1))
+    return make_box(place, label, (min(xs), min(ys), max(xs), max(ys)), "corners", role)
+
+
+def role_of(crowd: object, *difficult: object) -> Role:
+    """What a box is for, by its yes-or-no fields."""
+    if is_set(crowd):
+        return "crowd box"
+    return "difficult box" if any(map(is_set, difficult)) else "target"
 
 
 def parse_number(place: Place, value: object) -> float:
     """A finite number, with a point or a comma before its decimals, and any thousands marks."""
+    if isinstance(value, float) and math.isfinite(value):
+        return value
     text = unicodedata.normalize("NFKC", str(value)).strip().replace("−", "-").removesuffix("px")
     grouped = _GROUPED.fullmatch(text := text.rstrip())
     if grouped and (grouped["rest"] or grouped["mark"] not in ".,"):
@@ -137,6 +162,13 @@ def folded(name: str) -> str:
 def path_parts(name: str) -> list[str]:
     """The parts of a path that was written on any system."""
     return [part for part in re.split(r"[/\\]", name.strip()) if part not in ("", ".")]
+
+
+def image_names(name: str, *stated: object) -> tuple[str, ...]:
+    """For the annotation file `name`, which comes first since renaming leaves `stated` stale."""
+    texts = [text for text in stated if text and isinstance(text, str)]
+    suffixes = [Path(text).suffix for text in texts if Path(text).suffix.lower() in SUFFIXES]
+    return tuple(dict.fromkeys([name + "".join(suffixes[:1]), name, *texts]))
 
 
 def image_id(name: str) -> tuple[str, ...]:

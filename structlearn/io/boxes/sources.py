@@ -1,112 +1,170 @@
-"""Tells the formats apart, and picks the annotations of one split."""
+"""Finds the annotation files that a path stands for, and reads those of one split."""
 
 import os
 import re
-from collections import defaultdict
+import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from structlearn.io.boxes.coco import read_coco
-from structlearn.io.boxes.cvat import read_cvat
+from structlearn.errors import DataWarning
+from structlearn.io.boxes.files import XML_ROOTS, read_file
 from structlearn.io.boxes.markup import parse_xml
-from structlearn.io.boxes.records import (
-    ANNOTATION_FOLDERS,
-    MAX_ANNOTATION_LENGTH,
-    Entry,
-    Place,
-    folded,
-    image_id,
-    listing,
-    same_ending,
+from structlearn.io.boxes.records import Entry, Place, folded, listing
+from structlearn.io.boxes.splits import (
+    choose_entries,
+    choose_files,
+    is_home,
+    marked_as,
+    named_after,
 )
-from structlearn.io.boxes.table import read_table
-from structlearn.io.boxes.voc import read_voc
-from structlearn.io.boxes.yolo import label_files, read_class_names, read_yolo
-from structlearn.io.text import read_lines, read_text
+from structlearn.io.boxes.yolo import label_files, read_yolo
+from structlearn.io.boxes.yolo_settings import (
+    YAML_SUFFIXES,
+    Settings,
+    read_settings,
+    settings_by_folder,
+)
 
 _DEPTH = 4  # of folders searched below the one given
-_WHOLE_SETS = (".json", ".csv", ".tsv", ".json.gz", ".csv.gz")
+_JSON, _TABLES = (".json", ".json.gz"), (".csv", ".tsv", ".csv.gz")
+_SUFFIXES = {
+    **dict.fromkeys(XML_ROOTS.values(), (".xml",)),
+    **dict.fromkeys(("coco", "labelstudio"), _JSON),
+    "labelme": (".json", ".xml"),
+    "csv": _TABLES,
+}
+_LABELME_KEY = re.compile(rb'"(shapes|image_?path|image_?data)"\s*:', re.IGNORECASE)
+_COCO_KEY = re.compile(rb'"(images|annotations|categories)"\s*:', re.IGNORECASE)
 
 
-def read_entries(path: Path, split: str | None, encoding: str | None) -> list[Entry]:
-    """Every image's annotations in a file or a folder, or those of one split."""
-    if path.suffix.lower() in (".yaml", ".yml", ".data") and path.is_file():
-        return _read_folder(path.parent, path, split, encoding)  # a YOLO set's settings
-    if path.is_dir():
-        return _read_folder(path, path, split, encoding)
-    entries = _read_file(path, encoding)
-    if split is None:
-        return entries
-    if chosen := _marked_as(split, entries):
-        return chosen
-    wanted = _Split(path, split, encoding, {entry.split for entry in entries if entry.split})
-    return [entry for entry in entries if wanted.holds(entry.names[0])]
+@dataclass
+class Source:
+    """What to read, with the arguments of `read_boxes`."""
+
+    split: str | None
+    format: str | None
+    encoding: str | None
+
+    def read(self, path: Path) -> list[Entry]:
+        """Every image's annotations in a file or a folder, or those of the split."""
+        if path.is_dir():
+            return self._folder(path, None)
+        if path.suffix.lower() in (*YAML_SUFFIXES, ".data") and path.is_file():
+            given = read_settings(path, self.encoding, given=True)
+            listed = self._listed(given, strict=True) if self._allows_yolo() else []
+            return listed or self._folder(given.folder, given)
+        if self.format and self._allows_yolo():
+            return self._yolo({path: path.stem}, _files_above(path.parent, beside=True), None)
+        return choose_entries(path, self._file(path), self.split, self.encoding)
+
+    def _file(self, path: Path, name: str | None = None) -> list[Entry]:
+        return read_file(path, name or path.stem, self.format, self.encoding)
+
+    def _allows_yolo(self) -> bool:
+        return self.format not in _SUFFIXES
+
+    def _folder(self, folder: Path, given: Settings | None) -> list[Entry]:
+        found = sorted(_walk(folder, _DEPTH), key=lambda file: (len(file.parts), file))
+        files = _ending(found, *_SUFFIXES.get(self.format, ())) if self.format else found
+        if marked_up := _ending(files, ".xml"):
+            if XML_ROOTS.get(parse_xml(marked_up[0], self.encoding).tag) in ("cvat", "dlib"):
+                return self._whole_sets(folder, marked_up, join=True)
+            return self._one_for_each_image(folder, marked_up)
+        if self._allows_yolo() and (entries := self._yolo_folder(folder, found, given)) is not None:
+            return entries
+        labelme = _labelme_files(_ending(files, ".json"))
+        if labelme and self.format in (None, "labelme"):
+            return self._one_for_each_image(folder, labelme)
+        if whole := sorted({*_ending(files, *_JSON, *_TABLES)} - {*labelme}):
+            return self._whole_sets(folder, whole, join=False)
+        formats = "Pascal VOC, COCO, YOLO, CSV, CVAT, dlib, LabelMe or Label Studio"
+        raise Place(folder).error(f"this folder holds no {self.format or formats} annotations")
+
+    def _one_for_each_image(self, folder: Path, files: list[Path]) -> list[Entry]:
+        chosen = choose_files(folder, files, self.split, self.encoding)
+        return [entry for file, name in chosen.items() for entry in self._file(file, name)]
+
+    def _whole_sets(self, folder: Path, files: list[Path], join: bool) -> list[Entry]:
+        """Files that describe many images. Unless they may be joined, one must be meant."""
+        named = named_after(self.split, folder, files) if self.split else []
+        if len(named or files) > 1 and not join:
+            names = listing((str(file.relative_to(folder)) for file in files), 10)
+            raise Place(folder).error(f"name one of the annotation files in this folder: {names}")
+        entries = [entry for file in named or files for entry in self._file(file)]
+        if self.split and named:
+            return marked_as(self.split, entries) or entries
+        return choose_entries(files[0], entries, self.split, self.encoding)
+
+    def _yolo_folder(
+        self, folder: Path, files: list[Path], given: Settings | None
+    ) -> list[Entry] | None:
+        """None if the folder has no YOLO set. Its one data.yaml, if any, says what belongs."""
+        if not (texts := label_files(files, self.encoding)):
+            return None
+        settings = given
+        if given is None:
+            beside = [file for file in _ending(files, *YAML_SUFFIXES) if file.parent == folder]
+            sets = [s for file in beside if (s := read_settings(file, self.encoding)).splits]
+            if len(sets) == 1 and (entries := self._listed(settings := sets[0], strict=False)):
+                return entries
+        known = settings.splits if settings else ()
+        chosen = choose_files(folder, texts, self.split, self.encoding, known)
+        return self._yolo(chosen, files + _files_above(folder), given)
+
+    def _listed(self, settings: Settings, strict: bool) -> list[Entry]:
+        """The entries of the split, or of all splits, that a data.yaml lists."""
+        files: dict[Path, str] = {}
+        absent = []
+        for split, places in settings.splits.items():
+            for images in places if self.split in (None, split) else ():
+                labels = settings.labels_of(images, self.encoding)
+                texts = [file for path in labels for file in self._texts_at(path)]
+                files |= {file: file.stem for file in texts}
+                absent += [] if texts else [f"{split}: {images}"]
+        problem = f"no labels were found for {listing(absent)}"
+        if absent and files:
+            warnings.warn(f"{settings.path}: {problem}", DataWarning, stacklevel=5)
+        elif absent and strict:
+            remedy = "correct its paths, or give the set's folder in its place"
+            raise Place(settings.path).error(f"{problem}; {remedy}")
+        nearby = _files_above(settings.folder, beside=True)
+        return self._yolo(files, nearby, settings) if files else []
+
+    def _texts_at(self, path: Path) -> list[Path]:
+        return label_files(sorted(_walk(path, _DEPTH)), self.encoding) if path.is_dir() else [path]
+
+    def _yolo(
+        self, files: dict[Path, str], nearby: list[Path], given: Settings | None
+    ) -> list[Entry]:
+        settings = settings_by_folder({file.parent for file in files}, nearby, given, self.encoding)
+        return read_yolo(files, settings, self.format, self.encoding)
 
 
-def _marked_as(split: str, entries: list[Entry]) -> list[Entry]:
-    return [entry for entry in entries if folded(entry.split or "") == folded(split)]
+def _ending(files: list[Path], *suffixes: str) -> list[Path]:
+    return [file for file in files if folded(file.name).endswith(suffixes)]
 
 
-def _read_file(path: Path, encoding: str | None) -> list[Entry]:
-    if not _starts_as_xml(path):
-        text = read_text(path, encoding, max_length=MAX_ANNOTATION_LENGTH)
-        start = re.search(r"\S", text)
-        if start is None:
-            raise Place(path).error("the file is empty")
-        if start[0] in "{[" or re.search(r'^\s*"images"\s*:', text[:100_000], re.MULTILINE):
-            return read_coco(path, text)
-        if start[0] != "<":
-            return read_table(path, text)
-    return _read_xml(path, path.stem, encoding)
+def _labelme_files(files: list[Path]) -> list[Path]:
+    """The JSON files with LabelMe's keys, and those beside them but for a conversion to COCO."""
+    homes, others = set(), set()
+    for path in files:
+        with open(path, "rb") as file:
+            start = file.read(4096).replace(b"\0", b"")  # the keys are ASCII, in UTF-16 too
+        if _COCO_KEY.search(start):
+            others.add(path)
+        elif _LABELME_KEY.search(start):
+            homes.add(path.parent)
+    return [path for path in files if path.parent in homes and path not in others]
 
 
-def _read_xml(path: Path, name: str, encoding: str | None) -> list[Entry]:
-    root = parse_xml(path, encoding)
-    if root.tag == "annotation":
-        return [read_voc(root, name)]
-    if root.tag == "annotations":
-        return read_cvat(root)
-    raise root.place.error(f"expected <annotation> (Pascal VOC), found <{root.tag:.40}>")
-
-
-def _starts_as_xml(path: Path) -> bool:
-    """Looks at bytes, since an XML file names its own encoding."""
-    with open(path, "rb") as file:
-        return file.read(200).lstrip().startswith(b"<")
-
-
-def _read_folder(folder: Path, given: Path, split: str | None, encoding: str | None) -> list[Entry]:
-    files = sorted(_walk(folder, _DEPTH), key=lambda file: (len(file.parts), file))
-    if marked_up := [file for file in files if file.suffix.lower() == ".xml"]:
-        if len(marked_up) == 1 and parse_xml(marked_up[0], encoding).tag == "annotations":
-            return read_entries(marked_up[0], split, encoding)
-        chosen = _choose(folder, marked_up, split, encoding)
-        return [entry for file in chosen for entry in _read_xml(file, chosen[file], encoding)]
-    if texts := label_files(files, encoding):
-        chosen = _choose(folder, texts, split, encoding)
-        homes = {file.parent for file in chosen}
-        labels = read_class_names(homes, files + _files_above(folder), given, encoding)
-        return [read_yolo(file, chosen[file], labels[file.parent], encoding) for file in chosen]
-    whole = [file for file in files if folded(file.name).endswith(_WHOLE_SETS)]
-    word = re.compile(rf"(?<![a-z]){re.escape(folded(split or ''))}(?![a-z])")
-    named = [file for file in whole if word.search(folded(str(file.relative_to(folder))))]
-    if split is not None and len(named) == 1:
-        entries = _read_file(named[0], encoding)
-        return _marked_as(split, entries) or entries
-    if len(whole) == 1:
-        return read_entries(whole[0], split, encoding)
-    if whole:
-        names = listing((str(file.relative_to(folder)) for file in whole), 10)
-        raise Place(folder).error(f"name one of the annotation files in this folder: {names}")
-    raise Place(folder).error("this folder holds no Pascal VOC, COCO, YOLO or CSV annotations")
-
-
-def _files_above(folder: Path) -> list[Path]:
+def _files_above(folder: Path, beside: bool = False) -> list[Path]:
     """Where YOLO's class names lie when `folder` is only the part of a set that has the boxes."""
     folder = folder.resolve()
-    if any(map(_is_home, folder.parts[-2:])):
-        return [file for above in folder.parents[:2] for file in sorted(above.glob("*.*"))]
-    return sorted(folder.parent.glob("*.names"))
+    files = sorted(folder.glob("*.*")) if beside else []
+    if any(map(is_home, folder.parts[-2:])):
+        return files + [file for above in folder.parents[:2] for file in sorted(above.glob("*.*"))]
+    return files + sorted(folder.parent.glob("*.names"))
 
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
@@ -117,68 +175,3 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
             yield Path(item.path)
         elif item.is_dir() and depth and folded(item.name) != "imagesets":
             yield from _walk(Path(item.path), depth - 1)
-
-
-def _choose(
-    folder: Path, files: list[Path], split: str | None, encoding: str | None
-) -> dict[Path, str]:
-    """Of files that describe an image each, those in a split, with the names of their images."""
-    names = {file: _image_name(file.relative_to(folder)) for file in files}
-    if split is not None:
-        folders = {file: set(file.relative_to(folder).parts[:-1]) for file in files}
-        files = [file for file in files if split in folders[file]]
-        if not files:
-            known = {name for name in set().union(*folders.values()) if not _is_home(name)}
-            wanted = _Split(folder, split, encoding, known)
-            files = [file for file, name in names.items() if wanted.holds(name)]
-            if files and files[0].suffix.lower() == ".xml":  # YOLO has no file for an empty image
-                wanted.check_all_found()
-    return {file: names[file] for file in files}
-
-
-def _is_home(name: str) -> bool:
-    return folded(name) in ANNOTATION_FOLDERS
-
-
-def _image_name(annotation: Path) -> str:
-    """An annotation's path below the last folder of annotations, without its suffix."""
-    parts = annotation.with_suffix("").parts
-    homes = [index for index, part in enumerate(parts[:-1], 1) if _is_home(part)]
-    return "/".join(parts[max(homes, default=0) :])
-
-
-class _Split:
-    """A list of images: ImageSets/Main/NAME.txt or NAME.txt beside the data, or any file."""
-
-    def __init__(self, data: Path, name: str, encoding: str | None, known: set[str]) -> None:
-        home = data if data.is_dir() else data.parent
-        folders = [up / "ImageSets" / "Main" for up in (home, home.resolve().parent)]
-        folders += [home / "ImageSets", *home.glob("*/ImageSets/Main")]
-        lists = [folder / f"{name}.txt" for folder in (*folders, home)] + [Path(name)]
-        path = next((path for path in lists if os.path.isfile(path)), None)
-        if path is None:
-            known = known | {path.stem for folder in folders for path in folder.glob("*.txt")}
-            known |= {s for s in ("train", "val", "valid", "test") if (home / f"{s}.txt").exists()}
-            others = f"the splits are {listing(known)}" if known else "this data has no splits"
-            raise Place(data).error(f"there is no split {name!r}; {others}")
-        lines = {n: line.strip() for n, line in enumerate(read_lines(path, encoding), 1)}
-        lines = {n: line for n, line in lines.items() if line}
-        if all(re.search(r"\s(-1|0|1)$", line) for line in lines.values()):  # a list for one class
-            lines = {n: line.rsplit(None, 1)[0] for n, line in lines.items()}
-        self._listed = defaultdict(list)
-        self._missing = {}
-        for number, line in lines.items():
-            parts = image_id(line.removesuffix(".xml"))
-            self._listed[parts[-1]].append(parts)
-            self._missing[parts] = Place(path, number).error(f"{line!r:.80} has no annotation file")
-
-    def holds(self, name: str) -> bool:
-        parts = image_id(name)
-        matches = [other for other in self._listed.get(parts[-1], []) if same_ending(parts, other)]
-        for match in matches:
-            self._missing.pop(match, None)
-        return bool(matches)
-
-    def check_all_found(self) -> None:
-        for error in self._missing.values():
-            raise error

@@ -14,9 +14,9 @@ from structlearn.io.boxes.records import (
     Place,
     check_marks,
     check_upright,
-    is_set,
     keyword,
     make_box,
+    role_of,
     stated_size,
 )
 
@@ -31,15 +31,16 @@ _HEADERS = {  # where a file has several of one role, the first listed counts
     "y1": "ymin y1 top ytl miny y0",
     "x2": "xmax x2 right xbr maxx",
     "y2": "ymax y2 bottom ybr maxy",
-    "x": "bboxx boxx x",
-    "y": "bboxy boxy y",
+    "x": "bboxx boxx bbx x",
+    "y": "bboxy boxy bby y",
     "cx": "xcenter xcentre centerx centrex cx xc",
     "cy": "ycenter ycentre centery centrey cy yc",
-    "w": "bboxwidth boxwidth bboxw boxw w width",
-    "h": "bboxheight boxheight bboxh boxh h height",
-    "width": "imagewidth imgwidth width",
-    "height": "imageheight imgheight height",
+    "w": "bboxwidth boxwidth bbwidth bboxw boxw bbw w width",
+    "h": "bboxheight boxheight bbheight bboxh boxh bbh h height",
+    "width": "imagewidth imgwidth imagew imgw width",
+    "height": "imageheight imgheight imageh imgh height",
     "crowd": "iscrowd isgroupof crowd",
+    "difficult": "difficult isdifficult ignore",
     "split": "split subset set",
     "angle": "rotation angle",
 }
@@ -66,6 +67,8 @@ def read_table(path: Path, text: str) -> list[Entry]:
     header = _find_header(path, text)
     entries: dict[tuple[str, str | None], Entry] = {}
     pending = []
+    columns = (header.names[header.columns[role]] for role in header.box_roles)
+    format = f"CSV, {header.layout} from {', '.join(columns)}"
     for place, row in _body(path, text, header):
         cells = {role: row[column] for role, column in header.columns.items()}
         if not cells["image"]:
@@ -74,22 +77,38 @@ def read_table(path: Path, text: str) -> list[Entry]:
         key = cells["image"], cells.get("split")
         if key not in entries:
             size = stated_size(place, cells.get("height"), cells.get("width"))
-            entries[key] = Entry(key[:1], place, size=size, split=key[1])
+            entries[key] = Entry(format, key[:1], place, size=size, split=key[1])
         values = [cells[role] for role in header.box_roles]
         if any(value.lower() not in _NO_VALUE for value in values):  # or the image has no box
-            pending.append((entries[key], place, values, cells.get("label"), cells.get("crowd")))
+            role = role_of(cells.get("crowd"), cells.get("difficult"))
+            pending.append((entries[key], place, values, cells.get("label"), role))
 
     for mark in ",." if header.separator == ";" else ",":
         check_marks(((place, value) for _, place, values, *_ in pending for value in values), mark)
-    for entry, place, values, label, crowd in pending:
+    for entry, place, values, label, role in pending:
         if label == "":
             raise place.error("the box has no class")
-        entry.boxes.append(make_box(place, label or "", values, header.layout, is_set(crowd)))
+        entry.boxes.append(make_box(place, label or "", values, header.layout, role))
     corners = [value for entry in entries.values() for box in entry.boxes for value in box.corners]
     relative = max(corners, default=0) <= LARGEST_FRACTION
+    doubts = _other_sizes(header)
     for entry in entries.values():
         entry.relative = relative
+        entry.doubts += doubts * len(entry.boxes)
     return list(entries.values())
+
+
+def _other_sizes(header: _Header) -> list[str]:
+    """A doubt, if plain "width" is read as the box's though another column may be that."""
+    if "w" not in header.box_roles or header.names[header.columns["w"]] != "width":
+        return []
+    unused = [name for i, name in enumerate(header.names) if i not in header.columns.values()]
+    return [
+        f"box whose size is read from width and height, not from {name}"
+        for name in unused
+        if name.replace("width", "height") in {*unused} - {name}
+        or (name.endswith("w") and name[:-1] + "h" in unused)
+    ]
 
 
 def _rows(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -124,8 +143,9 @@ def _find_header(path: Path, text: str) -> _Header:
                         del columns["width"]  # it is the box's, not the image's
                     return _Header(line, separator, names, columns, layout, roles)
     raise Place(path).error(
-        "this is not COCO or XML, nor CSV with a header that names the image and the corners, "
-        f"such as filename,class,xmin,ymin,xmax,ymax; it starts with {text[:100].splitlines()[0]!r}"
+        "this is not JSON or XML, nor CSV with a header that names the image and the corners; "
+        f"it starts with {text[:100].strip().partition(chr(10))[0]!r}. If it is CSV, add a first "
+        "line such as filename,xmin,ymin,xmax,ymax,class. For YOLO, give the folder"
     )
 
 

@@ -1,17 +1,18 @@
-"""Pascal VOC: an XML file for each image, with corners in pixels."""
-
-from pathlib import Path
+"""Pascal VOC: an XML file for each image, with corners in pixels. LabelMe's XML has polygons."""
 
 from structlearn.io.boxes.markup import Element
 from structlearn.io.boxes.records import (
     Entry,
     Place,
+    box_around,
     check_marks,
     check_upright,
+    image_names,
+    is_set,
     make_box,
+    role_of,
     stated_size,
 )
-from structlearn.io.images import SUFFIXES
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -19,26 +20,32 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 def read_voc(root: Element, name: str) -> Entry:
     """The entry in an <annotation>. `name` is its file's path among the others, without ".xml"."""
     place = Place(root.place.path)
-    entry = Entry(_image_names(root, name), place)
+    entry = Entry("Pascal VOC", image_names(name, root.get("filename"), root.get("path")), place)
     for size in root.all("size"):
         entry.size = stated_size(place, size.get("height"), size.get("width"))
-    numbers = []
-    for thing in root.all("object"):
-        if not thing.all("bndbox"):  # the boxes of its <part>s lie a level deeper
-            raise thing.place.error("<object> has no <bndbox>")
-        for attribute in (each for group in thing.all("attributes") for each in group.children):
-            if attribute.get("name") == "rotation":  # CVAT's addition
-                check_upright(attribute.place, attribute.get("value"))
-        for box in thing.all("bndbox"):
-            numbers.append((thing, box.place, [box.require(corner) for corner in _CORNERS]))
-    check_marks((where, value) for _, where, values in numbers for value in values)
-    for thing, where, values in numbers:
-        entry.boxes.append(make_box(where, thing.require("name"), values, "corners"))
+    things = [thing for thing in root.all("object") if not is_set(thing.get("deleted"))]
+    shapes = [(thing, shape, _numbers(shape)) for thing in things for shape in _shapes(thing)]
+    check_marks((shape.place, value) for _, shape, values in shapes for value in values)
+    for thing, shape, values in shapes:
+        label, role = thing.require("name"), role_of(None, thing.get("difficult"))
+        if shape.tag == "bndbox":
+            entry.boxes.append(make_box(shape.place, label, values, "corners", role))
+        else:
+            entry.boxes.append(box_around(shape.place, label, values, role))
     return entry
 
 
-def _image_names(root: Element, name: str) -> tuple[str, ...]:
-    """The file's own name comes first, since renaming leaves <filename> and <path> stale."""
-    stated = [text for text in (root.get("filename"), root.get("path")) if text]
-    suffixes = [Path(text).suffix for text in stated if Path(text).suffix.lower() in SUFFIXES]
-    return tuple(dict.fromkeys([name + "".join(suffixes[:1]), name, *stated]))
+def _shapes(thing: Element) -> list[Element]:
+    for attribute in (each for group in thing.all("attributes") for each in group.children):
+        if attribute.get("name") == "rotation":  # CVAT's addition
+            check_upright(attribute.place, attribute.get("value"))
+    # The boxes of its <part>s lie a level deeper.
+    if shapes := thing.all("bndbox") or thing.all("polygon"):
+        return shapes
+    raise thing.place.error("<object> has no <bndbox>")
+
+
+def _numbers(shape: Element) -> list[str]:
+    if shape.tag == "bndbox":
+        return [shape.require(corner) for corner in _CORNERS]
+    return [point.require(axis) for point in shape.all("pt") for axis in "xy"]

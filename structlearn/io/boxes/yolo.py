@@ -1,27 +1,30 @@
-"""YOLO: a text file for each image, with a class number, a centre and a size in fractions."""
+"""YOLO: a text file for each image, and a row for each object: a class number, then fractions."""
 
 import re
 import warnings
-from functools import cache
+from collections import Counter
 from pathlib import Path
 
 from structlearn.errors import DataWarning, FileFormatError
 from structlearn.io.boxes.records import (
     LARGEST_FRACTION,
+    Box,
     Entry,
     Place,
+    box_around,
     folded,
     make_box,
     parse_number,
 )
+from structlearn.io.boxes.yolo_settings import NAME_LISTS, YAML_SUFFIXES, Settings
 from structlearn.io.text import read_lines
 
-_NAME_LISTS = ("classes.txt", "labels.txt", "names.txt")
-_NAME_SUFFIXES = (".names", ".yaml", ".yml")
 _OTHER_TEXTS = re.compile(
     r"(readme|licen[cs]e|notes|requirements).*|(train|val|valid|test)(val)?\.txt"
 )
-_LINE = re.compile(r"\s*\d+(\.0*)?(\s+[-+.,\deE]+){4,}\s*(#.*)?")
+_LINE = re.compile(r"\s*\d+(\.0*)?(\s+[-+.,\deE]+){4}")
+_BOX, _POLYGON, _POSE = "YOLO", "YOLO polygons", "YOLO poses"
+_REMEDY = "say which with --format yolo-polygon, or with yolo-pose if each row starts with a box"
 
 
 def label_files(files: list[Path], encoding: str | None) -> list[Path]:
@@ -29,91 +32,118 @@ def label_files(files: list[Path], encoding: str | None) -> list[Path]:
     texts, homes = [], set()
     for path in files:
         name = folded(path.name)
-        if not name.endswith(".txt") or name in _NAME_LISTS:
+        if not name.endswith(".txt") or name in NAME_LISTS:
             continue
         if _OTHER_TEXTS.fullmatch(name):  # but license_plate_7.txt may be an image's
             try:
-                if not _starts_with_a_box(path, encoding):
+                if not _starts_with_a_row(path, encoding):
                     continue
             except FileFormatError:
                 continue
         texts.append(path)
-        if path.parent not in homes and _starts_with_a_box(path, encoding):
+        if path.parent not in homes and _starts_with_a_row(path, encoding):
             homes.add(path.parent)
     return [path for path in texts if path.parent in homes]
 
 
-def _starts_with_a_box(path: Path, encoding: str | None) -> bool:
+def _starts_with_a_row(path: Path, encoding: str | None) -> bool:
     lines = (line for line in read_lines(path, encoding) if line.partition("#")[0].strip())
-    return bool(_LINE.fullmatch(next(lines, "")[:1000]))
+    return bool(_LINE.match(next(lines, "")[:1000]))
 
 
-def read_yolo(path: Path, name: str, labels: dict[int, str], encoding: str | None) -> Entry:
-    """The entry in one file. Without `labels`, a class is called by its number."""
-    entry = Entry((name,), Place(path), relative=True)
+def read_yolo(
+    files: dict[Path, str], settings: dict[Path, Settings], format: str | None, encoding: str | None
+) -> list[Entry]:
+    """The entries in `files`, which are given with their images' names. `settings` go by folder."""
+    entries = []
+    polygons: Counter[tuple[int, bool]] = Counter()  # by length, and whether they may be poses
+    for path, name in files.items():
+        entry, own = Entry(_BOX, (name,), Place(path), relative=True), settings[path.parent]
+        rows = _rows(path, encoding)
+        has_boxes = any(len(values) in (5, 6) for _, values in rows)
+        for place, (number, *values) in rows:
+            kind = _kind(place, values, own, format, has_boxes)
+            entry.boxes.append(_box(place, _label(place, number, own), values, kind))
+            entry.format = entry.format if kind == _BOX else kind
+            if kind == _POLYGON:
+                # A data.yaml would have declared poses, and four points are a rotated box.
+                is_open = own.path.suffix not in YAML_SUFFIXES and len(values) != 8
+                polygons[len(values), is_open and _may_be_a_pose(values)] += 1
+            elif kind == _BOX and not all(0 <= value <= 1 for value in values[4:]):
+                entry.doubts.append("box whose sixth number, which is ignored, is no confidence")
+        entries.append(entry)
+    lengths = {length for length, _ in polygons}
+    if not format and len(lengths) == 1 and 2 * polygons[min(lengths), True] > polygons.total():
+        place = next(entry.place for entry in entries if entry.format == _POLYGON)
+        problem = f"the rows are read as polygons, but may be boxes with key points; {_REMEDY}"
+        warnings.warn(f"{place.path.parent}: {problem}", DataWarning, stacklevel=8)
+    return entries
+
+
+def _rows(path: Path, encoding: str | None) -> list[tuple[Place, list[float]]]:
+    rows = []
     for line, text in enumerate(read_lines(path, encoding), 1):
         place, fields = Place(path, line), text.partition("#")[0].lstrip("\ufeff").split()
-        if not fields:
-            continue
-        if len(fields) not in (5, 6):  # a sixth is a detector's confidence
+        if 0 < len(fields) < 5:
             raise place.error(f"expected class, x, y, width and height, found {text!r:.60}")
-        number = parse_number(place, fields[0])
-        if number < 0 or not number.is_integer():
-            raise place.error(f"expected a class number, found {fields[0]!r:.40}")
-        if labels and number not in labels:
-            raise place.error(f"class {number:g} is not among the {len(labels)} that have names")
-        label = labels.get(int(number), str(int(number)))
-        box = make_box(place, label, fields[1:5], "centre and size")
-        if max(box.corners) > LARGEST_FRACTION:
-            raise place.error("YOLO coordinates are fractions of the image, but these exceed 1")
-        entry.boxes.append(box)
-    return entry
+        if fields:
+            rows.append((place, [parse_number(place, field) for field in fields]))
+    return rows
 
 
-def read_class_names(
-    homes: set[Path], files: list[Path], given: Path, encoding: str | None
-) -> dict[Path, dict[int, str]]:
-    """The classes by number for each folder of labels, from one of `files`.
-
-    That is `given` if it lists them, or else the first in or above the folder, or else the first.
-    """
-    names_in = cache(lambda file: _names_in(file, encoding))
-    if given.is_file() and (names := names_in(given)):
-        return dict.fromkeys(homes, names)
-    files = [file for file in files if folded(file.name).endswith((*_NAME_LISTS, *_NAME_SUFFIXES))]
-    chosen: dict[Path, dict[int, str]] = {}
-    for home in homes:
-        above = [file for file in files if home.resolve().is_relative_to(file.parent.resolve())]
-        lists = ((file, names) for file in above + files if (names := names_in(file)))
-        first, chosen[home] = next(lists, (given, {}))
-        for file in files:
-            if file.parent == first.parent and names_in(file) not in ({}, chosen[home]):
-                problem = f"{first}: these class names are used, but {file.name} lists others"
-                warnings.warn(problem, DataWarning, stacklevel=5)
-    return chosen
-
-
-def _names_in(path: Path, encoding: str | None) -> dict[int, str]:
-    name = folded(path.name)
-    if name.endswith(".names") or name in _NAME_LISTS:
-        return dict(enumerate(filter(None, map(str.strip, read_lines(path, encoding)))))
-    return _yaml_names(path, encoding) if name.endswith((".yaml", ".yml")) else {}
+def _kind(
+    place: Place, values: list[float], settings: Settings, format: str | None, has_boxes: bool
+) -> str:
+    """What a row is, by the numbers after its class."""
+    count = len(values)
+    if count <= 5:  # a fifth is a detector's confidence
+        return _BOX
+    if format == "yolo-pose":
+        return _POSE
+    if format != "yolo-polygon":
+        if settings.pose_numbers:
+            if count - 4 - settings.pose_numbers in (0, 1):
+                return _POSE
+            wanted = f"a class, a box and the {settings.pose_numbers} numbers of kpt_shape"
+            raise place.error(f"expected {wanted}, found {count + 1} numbers")
+        if count % 3 == 1 and min(values[2:4]) > 0 and set(values[6::3]) <= {0, 1, 2}:
+            return _POSE  # each key point ends in its visibility
+    # A tracker adds two numbers to a box, which then looks like a triangle.
+    if count % 2 or (count == 6 and has_boxes and format != "yolo-polygon"):
+        expected = "class, x, y, width and height, or a class and a polygon's points"
+        raise place.error(f"expected {expected}, found {count + 1} numbers; {_REMEDY}")
+    return _POLYGON
 
 
-def _yaml_names(path: Path, encoding: str | None) -> dict[int, str]:
-    """The `names` of a data.yaml: a list or a mapping, on one line or on many."""
-    lines = [re.sub(r"(^|\s)#[^'\"]*$", "", line) for line in read_lines(path, encoding)]
-    found = re.search(r"^names *:(.*(?:\n(?:[-\s\]}].*)?$)*)", "\n".join(lines), re.MULTILINE)
-    body = found[1].strip() if found else ""
-    if body.startswith(("[", "{")):
-        items = re.findall(r"""(?:\d+ *: *)?(?:'(?:[^']|'')*'|"[^"]*"|[^,\s][^,]*)""", body[1:-1])
+def _may_be_a_pose(values: list[float]) -> bool:
+    """Whether the first four numbers are a box in the image, around most of the other points."""
+    x, y, width, height, *rest = values
+    if max(abs(x - 0.5) + width / 2, abs(y - 0.5) + height / 2) > 0.51:
+        return False
+    points = [point for point in zip(rest[::2], rest[1::2], strict=True) if any(point)]
+    inside = [abs(a - x) <= 0.55 * width and abs(b - y) <= 0.55 * height for a, b in points]
+    return sum(inside) >= 0.75 * len(points)
+
+
+def _label(place: Place, number: float, settings: Settings) -> str:
+    """Without names, a class is called by its number."""
+    if number < 0 or not number.is_integer():
+        raise place.error(f"expected a class number, found {number:g}")
+    if settings.names and number not in settings.names:
+        raise place.error(
+            f"class {number:g} is not among the {len(settings.names)} that have names"
+        )
+    return settings.names.get(int(number), str(int(number)))
+
+
+def _box(place: Place, label: str, values: list[float], kind: str) -> Box:
+    if kind == _POLYGON:  # a rotated box is written as its four corners
+        box = box_around(place, label, values)
     else:
-        items = [line.strip().removeprefix("- ") for line in body.split("\n") if line.strip()]
-    names = {}
-    for position, item in enumerate(items):
-        numbered = re.match(r"(\d{1,9}) *: *(.*)", item := item.strip())
-        number, name = (int(numbered[1]), numbered[2]) if numbered else (position, item)
-        if len(name) > 1 and name[0] == name[-1] and name[0] in "'\"":
-            name = name[1:-1].replace("''", "'")
-        names[number] = name
-    return names
+        box = make_box(place, label, values[:4], "centre and size")
+    if max(box.corners) > LARGEST_FRACTION:
+        remedy = f"; if the row is no polygon, {_REMEDY}" if kind == _POLYGON else ""
+        raise place.error(
+            f"YOLO coordinates are fractions of the image, but these exceed 1{remedy}"
+        )
+    return box
