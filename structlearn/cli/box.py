@@ -3,10 +3,14 @@
 import argparse
 import json
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from structlearn.cli import common
 from structlearn.errors import FileFormatError, InputError
+from structlearn.io.boxes.dataset import BoxSet, read_set
+from structlearn.io.boxes.records import FORMATS
+from structlearn.io.boxes.sources import Source
+from structlearn.io.images import read_image
 from structlearn.tasks.solver_names import SOLVERS
 
 if TYPE_CHECKING:
@@ -48,13 +52,17 @@ def register(commands: common.Commands) -> None:
 
 
 def _add_data_options(parser: argparse.ArgumentParser, label_help: str) -> None:
-    formats = "a Pascal VOC or YOLO folder, or a COCO, CSV or CVAT file"
+    formats = "a folder of annotations, their one file, or a YOLO data.yaml"
     parser.add_argument("data", metavar="DATA", help=formats)
+    parser.add_argument("--format", choices=FORMATS, help="of DATA (default: told by its marks)")
     parser.add_argument(
         "--split", metavar="NAME", help="such as train or test (default: all images)"
     )
     parser.add_argument("--label", metavar="NAME", help=label_help)
     parser.add_argument("--images", metavar="DIR", help="the images' folder, if not beside DATA")
+    parser.add_argument(
+        "--keep-difficult", action="store_true", help="count boxes marked difficult as targets"
+    )
     common.add_encoding_option(parser)
 
 
@@ -76,17 +84,18 @@ def _train(arguments: argparse.Namespace) -> None:
     if arguments.image_size is not None and arguments.backbone is None:
         raise InputError("--image-size needs --backbone")
     common.check_outputs(arguments, arguments.data)
-    images, boxes = _read(arguments, arguments.label)
+    images, boxes, summary = _read(arguments, arguments.label)
     common.check_outputs(arguments, *map(str, images))
 
     from structlearn.tasks.localizing.localizer import Localizer
 
     settings = common.training_settings(arguments, "backbone", "label", "image_size", "mirror")
-    common.train_and_save(arguments, Localizer(**settings), images, boxes)
+    localizer = Localizer(**settings)
+    localizer._understood = summary
+    common.train_and_save(arguments, localizer, images, boxes)
 
 
 def _predict(arguments: argparse.Namespace) -> int:
-    from structlearn.io.images import read_image
     from structlearn.tasks.localizing.drawing import PictureNames, save_picture
 
     localizer, failures = _load(arguments), 0
@@ -115,7 +124,7 @@ def _predict(arguments: argparse.Namespace) -> int:
 def _eval(arguments: argparse.Namespace) -> None:
     localizer = _load(arguments)
     label = localizer.label if arguments.label is None else arguments.label
-    scores = localizer.evaluate(*_read(arguments, label))
+    scores = localizer.evaluate(*_read(arguments, label)[:2])
     if arguments.json:
         print(json.dumps(scores | {"label": label}, ensure_ascii=False))
     else:
@@ -124,11 +133,9 @@ def _eval(arguments: argparse.Namespace) -> None:
         )
 
 
-def _read(arguments: argparse.Namespace, label: str | None) -> tuple[list[Any], list[Any]]:
-    from structlearn.io.boxes import read_boxes
-
-    options = {name: getattr(arguments, name) for name in ("split", "images", "encoding")}
-    return read_boxes(arguments.data, label, **options)
+def _read(arguments: argparse.Namespace, label: str | None) -> BoxSet:
+    source = Source(arguments.split, arguments.format, arguments.encoding)
+    return read_set(arguments.data, label, source, arguments.images, arguments.keep_difficult)
 
 
 def _load(arguments: argparse.Namespace) -> "Localizer":

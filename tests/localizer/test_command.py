@@ -126,3 +126,10 @@ def test_ctrl_c_saves_a_model_and_the_run_can_be_resumed(box, folder, tmp_path):
 
 def test_a_name_that_is_not_utf_8_gives_no_hidden_picture(tmp_path):
     assert PictureNames(tmp_path, []).claim("\udce9.png").name == "\ufffd.boxes.png"
+
+
+def test_training_says_what_it_understood(box, folder, tmp_path):
+    options = ["--split", "test", "--format", "voc", "--max-passes", 1, "-q"]
+    status, _, err = box("train", folder, *options, "-o", tmp_path / "model")
+    understood = f"read {folder} as Pascal VOC: 3 images, 6 boxes, as one class: other, {LABEL}"
+    assert (status, err.splitlines()[0]) == (0, f"structlearn: {understood}")

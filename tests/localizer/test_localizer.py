@@ -232,7 +232,7 @@ def test_ctrl_c_as_fine_tuning_starts_keeps_the_frozen_model(models, monkeypatch
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(FineTuning, "examples", interrupt)
+    monkeypatch.setattr(FineTuning, "look", interrupt)
     localizer = sl.Localizer(finetune_passes=1, **options("cells"))
     with pytest.raises(KeyboardInterrupt) as caught:
         localizer.fit(*scenes(10))
@@ -256,3 +256,14 @@ def test_the_precision_set_in_torch_changes_nothing(models, kind, setting, tmp_p
 def test_an_image_size_from_a_numpy_grid(tmp_path):
     settings = options("cells") | {"image_size": np.int64(32)}
     sl.Localizer(**settings).fit(*scenes(2)).save(tmp_path / "model")
+
+
+def test_finding_an_ignored_box_is_no_mistake(models, kind):
+    boxes = np.array([[4, 4, 34, 34], [60, 30, 90, 60]])
+    image = scene(boxes)
+    found = sl.box_iou(models[kind].predict([image])[0], boxes).argmax().item()
+    target, ignored = boxes[[1 - found]], boxes[[found]]
+    assert models[kind].score([image], [target]) == 0
+    assert models[kind].score([image], [sl.io.TrueBoxes(target, ignored)]) == 1
+    elsewhere = sl.io.TrueBoxes([[0, 44, 20, 64]], ignored)
+    assert models[kind].score([image], [elsewhere]) == 0

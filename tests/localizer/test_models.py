@@ -10,9 +10,10 @@ import structlearn as sl
 from structlearn.tasks.localizing.backbone import Backbone
 from structlearn.tasks.localizing.cells import CellModel
 from structlearn.tasks.localizing.features import MIRRORED, as_pixels, cell_features, pixel_channels
+from structlearn.tasks.localizing.model import Truth
 from structlearn.tasks.localizing.store import FeatureStore
 from structlearn.tasks.localizing.windows import WindowModel, _format, _score_all
-from tests.localizer.scenes import scene, small_backbone
+from tests.localizer.scenes import scene, scenes, small_backbone
 
 IMAGE = Image.fromarray(scene([[10, 20, 40, 50]]))
 TWO_BOXES = torch.tensor([[0.1, 0.1, 0.4, 0.5], [0.6, 0.4, 0.9, 0.9]])
@@ -25,7 +26,15 @@ def randomised(model):
 
 
 def features(image):
-    return cell_features(pixel_channels(as_pixels(image)), 7, 9)
+    return cell_features(pixel_channels(as_pixels(image)[None]), 7, 9)[0]
+
+
+def seen(model, image=IMAGE):
+    return next(model.look([image], model.device))
+
+
+def examples(model, boxes, store, ignored=TWO_BOXES[:0]):
+    return model.examples(seen(model), Truth(boxes, ignored), store)
 
 
 def test_mirroring_the_image_permutes_the_features():
@@ -44,7 +53,7 @@ def test_a_ramp_falls_in_its_own_direction(direction):
 def test_the_search_over_windows_agrees_with_scoring_each(mirror):
     model = randomised(WindowModel([0.4, 0.7], [0.8, 1.5], mirror))
     with FeatureStore() as store:
-        ((x, y, _),) = model.examples(IMAGE, TWO_BOXES[:1], store)
+        ((x, y, _),) = examples(model, TWO_BOXES[:1], store)
         boxes = model._layout(x.format).boxes
         every = torch.arange(len(boxes))
         scores, costs = model([x] * len(boxes)).score(every), 1 - sl.box_iou(boxes, boxes[y])
@@ -57,36 +66,65 @@ def test_the_search_over_windows_agrees_with_scoring_each(mirror):
 
 def test_a_symmetric_template_finds_the_mirrored_box_in_the_mirrored_image():
     model = randomised(WindowModel([0.4, 0.7], [1.0], mirror=True)).requires_grad_(False)
-    x1, y1, x2, y2 = model.find(IMAGE, 1).boxes[0].tolist()
-    mirrored = model.find(ImageOps.mirror(IMAGE), 1).boxes[0]
+    x1, y1, x2, y2 = model.find(seen(model), 1).boxes[0].tolist()
+    mirrored = model.find(seen(model, ImageOps.mirror(IMAGE)), 1).boxes[0]
     assert mirrored.tolist() == pytest.approx([1 - x2, y1, 1 - x1, y2], abs=1e-3)
 
 
 def test_windows_on_another_true_box_are_no_rivals():
     model = WindowModel([0.3, 0.4], [1.0], mirror=True)
     with FeatureStore() as store:
-        first, second = model.examples(IMAGE, TWO_BOXES, store)
+        first, second = examples(model, TWO_BOXES, store)
         allowed = model([first.x])._candidates(0).scores[0].isfinite()
     on_other = sl.box_iou(model._layout(first.x.format).boxes, TWO_BOXES[1])
     assert torch.equal(allowed, on_other <= 0.3)
     assert not allowed[second.y]
 
 
+def either_model(kind):
+    if kind == "windows":
+        return randomised(WindowModel([0.3, 0.4], [1.0], mirror=True))
+    return randomised(CellModel(Backbone(small_backbone(), 32), 8, (1.0, 1.0)))
+
+
+def test_an_ignored_box_is_no_example_and_no_rival(kind):
+    model = either_model(kind)
+    with FeatureStore() as store:
+        (only,) = examples(model, TWO_BOXES[:1], store, ignored=TWO_BOXES[1:])
+        first, _ = examples(model, TWO_BOXES, store)
+        structures = [model([example.x]) for example in (only, first)]
+        scores = [s.cells if kind == "cells" else s._candidates(0).scores for s in structures]
+    assert scores[0].isinf().any()
+    assert torch.equal(*scores)
+
+
+def test_a_batch_gives_the_features_of_its_images_alone(kind, monkeypatch):
+    model = either_model(kind)
+    images = [Image.fromarray(image) for image in scenes(7)[0]]
+    alone, batches, extract = [seen(model, image) for image in images], [], model._extract
+    monkeypatch.setattr(model, "_batch_size", lambda device: 5)
+    monkeypatch.setattr(model, "_extract", lambda *a: batches.append(len(a[0])) or extract(*a))
+    for one, batched in zip(alone, model.look(images, model.device), strict=True):
+        assert one.size == batched.size
+        torch.testing.assert_close(one.features, batched.features, atol=1e-3, rtol=1e-3)
+    assert batches == [5, 2]
+
+
 def test_every_tensor_is_made_on_the_device_of_the_model():
     meta = torch.device("meta")
     windows = WindowModel([0.4], [1.0], mirror=True).place(meta)
-    maps, layout = windows._features(IMAGE), windows._layout(_format(IMAGE))
+    maps, layout = seen(windows).features, windows._layout(_format(*IMAGE.size))
     assert _score_all(windows._template(), windows.prior, maps, layout).is_meta
     cells = CellModel(Backbone(small_backbone(), 32), 8, (1.0, 1.0)).place(meta)
     assert (
-        cells._cells(cells.backbone(cells.pixels(IMAGE)[None].to(meta))) + cells._size_limits()
+        cells._cells(cells.backbone(cells._shrink(IMAGE)[None].to(meta))) + cells._size_limits()
     ).is_meta
 
 
 def test_cells_are_a_convolution_and_leave_out_other_true_boxes():
     model = randomised(CellModel(Backbone(small_backbone(), 32), 8, (1.0, 1.0)))
     with FeatureStore() as store:
-        first, second = model.examples(IMAGE, TWO_BOXES, store)
+        first, second = examples(model, TWO_BOXES, store)
         cells, maps = model([first.x]).cells[0], first.x.stored.load(model.device).float()
     scores = conv2d(maps[None], model.weight.flip(1, 2)[None], model.bias[None], padding=1)
     expected = interpolate(scores, 32, mode="bilinear")[0, 0] / 128

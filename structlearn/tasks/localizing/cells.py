@@ -1,6 +1,6 @@
 """The model over a backbone: its features score a grid of cells, and every box is searched."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import inf
 from typing import NamedTuple, Self
 
@@ -13,17 +13,18 @@ from structlearn.iou import unchecked_iou
 from structlearn.structures.boxes import Boxes
 from structlearn.tasks.localizing.backbone import Backbone
 from structlearn.tasks.localizing.features import as_pixels
-from structlearn.tasks.localizing.model import BoxModel, Example, Found
+from structlearn.tasks.localizing.model import BoxModel, Example, Found, Seen, Truth
 from structlearn.tasks.localizing.store import FeatureStore, Stored
 
 _KERNEL = 3
 _WHOLE_IMAGE = 8.0  # the score of a box that covers an image whose every feature scores 1
+_BATCH_PIXELS = {"cpu": 4 * 224**2, "cuda": 32 * 224**2}
 _LEEWAY = 1.3  # how much higher or wider than any true box a box may be
 
 
 class _Input(NamedTuple):
     stored: Stored  # features (C, H, W), or pixels (3, S, S)
-    others: Tensor | None  # (G, G), the cells that belong to the image's other true boxes alone
+    others: Tensor | None  # (G, G), the cells that belong to the image's other boxes alone
 
 
 class CellModel(BoxModel):
@@ -57,17 +58,15 @@ class CellModel(BoxModel):
     def default_c(images: int) -> float:
         return max(2.0, 700 / images)
 
-    def examples(self, image: Image.Image, boxes: Tensor, store: FeatureStore) -> list[Example]:
-        return self.examples_of(store.add(self._features(image)), boxes)
-
-    def examples_of(self, stored: Stored, boxes: Tensor) -> list[Example]:
-        """As `examples`, for what is already stored."""
-        boxes = boxes.to(self.device)
-        ys = Boxes(boxes.new_zeros(len(boxes), self.grid, self.grid)).from_pixels(boxes, (1, 1))
-        covered = self._covered(ys)
-        others = covered.any(0) & ~covered
+    def examples(self, seen: Seen, truth: Truth, store: FeatureStore) -> list[Example]:
+        stored, boxes = store.add(seen.features), torch.cat(truth).to(self.device)
+        on_grid = Boxes(boxes.new_zeros(len(boxes), self.grid, self.grid)).from_pixels(
+            boxes, (1, 1)
+        )
+        covered, count = self._covered(on_grid), len(truth.boxes)
+        others = covered.any(0) & ~covered[:count]
         xs = [_Input(stored, cells if cells.any() else None) for cells in others]
-        return list(map(Example, xs, ys, unchecked_iou(ys / self.grid, boxes).tolist()))
+        return list(map(Example, xs, on_grid, unchecked_iou(on_grid / self.grid, boxes).tolist()))
 
     def forward(self, xs: Sequence[_Input]) -> Boxes:
         return self.boxes_of([x.stored.load(self.device) for x in xs], xs)
@@ -80,8 +79,8 @@ class CellModel(BoxModel):
         ]
         return Boxes(torch.stack(rows), size_scores=self._size_limits())
 
-    def find(self, image: Image.Image, k: int) -> Found:
-        cells = score_map = self._cells([self._features(image)])
+    def find(self, seen: Seen, k: int) -> Found:
+        cells = score_map = self._cells([seen.features])
         boxes: list[Tensor] = []
         scores = []
         while len(boxes) < k and cells.max() > -inf:
@@ -91,14 +90,16 @@ class CellModel(BoxModel):
             cells = cells.masked_fill(self._covered(boxes[-1]), -inf)
         return Found(torch.cat(boxes) / self.grid, torch.cat(scores), score_map[0])
 
-    def pixels(self, image: Image.Image) -> Tensor:
+    def _batch_size(self, device: torch.device) -> int:
+        return max(_BATCH_PIXELS[device.type] // self.backbone.image_size**2, 1)
+
+    def _shrink(self, image: Image.Image) -> Tensor:
         """What the backbone takes, (3, S, S)."""
         size = (self.backbone.image_size,) * 2
         return as_pixels(image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3))
 
-    @torch.no_grad()
-    def _features(self, image: Image.Image) -> Tensor:
-        features: Tensor = self.backbone(self.pixels(image)[None].to(self.device))[0]
+    def _extract(self, pixels: Sequence[Tensor], device: torch.device) -> Tensor:
+        features: Tensor = self.backbone.to(device)(torch.stack(list(pixels)).to(device))
         if not features.isfinite().all():
             raise InputError("the backbone gave features that are not finite")
         return features.half().contiguous()
@@ -134,9 +135,9 @@ class FineTuning(nn.Module):
         self.head, self.backbone = head, head.backbone
         self.backbone.has_own_weights = True
 
-    def examples(self, image: Image.Image, boxes: Tensor, store: FeatureStore) -> list[Example]:
-        """As `BoxModel.examples`."""
-        return self.head.examples_of(store.add(self.head.pixels(image)), boxes)
+    def look(self, images: Iterable[Image.Image], device: torch.device) -> Iterator[Seen]:
+        """As `BoxModel.look`, with pixels in place of features."""
+        return (Seen(image.size, self.head._shrink(image)) for image in images)
 
     def forward(self, xs: Sequence[_Input]) -> Boxes:
         pixels = torch.stack([x.stored.load(self.head.device) for x in xs])

@@ -10,8 +10,10 @@ from PIL import Image
 from torch import Tensor
 
 from structlearn.errors import FileFormatError, InputError, InputTypeError, StructlearnError
+from structlearn.io.boxes import TrueBoxes
 from structlearn.io.images import ImageLike, image_size, read_image
 from structlearn.iou import BOX_RULE, as_boxes, is_malformed
+from structlearn.tasks.localizing.model import Truth
 
 
 def as_list(name: str, values: Any) -> list[Any]:
@@ -32,8 +34,8 @@ def each_image(images: Iterable[ImageLike]) -> Iterator[Image.Image]:
             yield read_image(image)
 
 
-def relative_boxes(images: list[ImageLike], boxes: Any) -> tuple[list[Tensor], Tensor]:
-    """Each image's true boxes (k, 4), clipped and as fractions, and its width / height, (n,)."""
+def relative_boxes(images: list[ImageLike], boxes: Any) -> tuple[list[Truth], Tensor]:
+    """Each image's boxes, clipped and as fractions, and its width / height, (n,)."""
     boxes = as_list("boxes", boxes)
     if len(images) != len(boxes):
         raise InputError(f"there are {len(images)} images, but boxes has {len(boxes)} items")
@@ -43,7 +45,11 @@ def relative_boxes(images: list[ImageLike], boxes: Any) -> tuple[list[Tensor], T
     for index, (image, own) in enumerate(zip(images, boxes, strict=True)):
         with _naming(index):
             height, width = image_size(image)
-        relative.append(_relative(own, f"boxes[{index}]", width, height))
+        targets = _relative(own, f"boxes[{index}]", width, height)
+        ignored = targets[:0]
+        if isinstance(own, TrueBoxes) and own.ignored.size:
+            ignored = _relative(own.ignored, f"boxes[{index}].ignored", width, height)
+        relative.append(Truth(targets, ignored))
         aspects.append(width / height)
     return relative, torch.tensor(aspects)
 

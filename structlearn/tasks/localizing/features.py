@@ -28,55 +28,56 @@ def as_pixels(image: Image.Image) -> Tensor:
 
 
 def pixel_channels(pixels: Tensor) -> Tensor:
-    """What cells average: bytes (3, H, W) to 18 gradient directions and 6 contrasts, (24, H, W)."""
+    """What cells average: bytes (B, 3, H, W) to 18 directions and 6 contrasts, (B, 24, H, W)."""
     colours = pixels.float() / 255
-    return torch.cat([_gradients(colours), _contrasts(colours)])
+    return torch.cat([_gradients(colours), _contrasts(colours)], 1)
 
 
 def cell_features(channels: Tensor, rows: int, columns: int) -> Tensor:
-    """`pixel_channels` on a grid, inside a border of one cell: (CHANNELS, rows+2, columns+2)."""
-    _, height, width = channels.shape
+    """`pixel_channels` on a grid, in a border of one cell: (B, CHANNELS, rows+2, columns+2)."""
+    height, width = channels.shape[2:]
     across = channels @ _averaging(width, columns, channels.device).T
     cells = _averaging(height, rows, channels.device) @ across
-    directions, contrasts = cells[:_DIRECTIONS], cells[_DIRECTIONS:]
-    orientations = directions[:9] + directions[9:]
+    directions, contrasts = cells[:, :_DIRECTIONS], cells[:, _DIRECTIONS:]
+    orientations = directions[:, :9] + directions[:, 9:]
 
     # A cell is divided by the gradient energy of each of the four 2×2 blocks that hold it.
-    energy = pad(orientations.square().sum(0, keepdim=True), (1, 1, 1, 1), mode="replicate")
+    energy = pad(orientations.square().sum(1, keepdim=True), (1, 1, 1, 1), mode="replicate")
     scales = torch.stack(_corners((sum(_corners(energy), torch.tensor(1e-4))).rsqrt()))
-    histograms = (torch.cat([directions, orientations]) * scales).clamp(max=_CLIP).sum(0)
-    texture = histograms[:_DIRECTIONS].sum(0, keepdim=True)
-    strength = orientations.sum(0, keepdim=True).sqrt()
+    histograms = (torch.cat([directions, orientations], 1) * scales).clamp(max=_CLIP).sum(0)
+    texture = histograms[:, :_DIRECTIONS].sum(1, keepdim=True)
+    strength = orientations.sum(1, keepdim=True).sqrt()
 
     # The factors give the groups a similar spread, since one penalty holds all their weights.
-    inside = torch.cat([0.5 * histograms, 0.118 * texture, strength, 0.3 * contrasts])
+    inside = torch.cat([0.5 * histograms, 0.118 * texture, strength, 0.3 * contrasts], 1)
     outside = pad(torch.zeros_like(strength), (1, 1, 1, 1), value=0.5)
-    return torch.cat([pad(inside, (1, 1, 1, 1)), outside])
+    return torch.cat([pad(inside, (1, 1, 1, 1)), outside], 1)
 
 
 def _corners(grid: Tensor) -> list[Tensor]:
-    return [grid[:, :-1, :-1], grid[:, :-1, 1:], grid[:, 1:, :-1], grid[:, 1:, 1:]]
+    return [grid[..., :-1, :-1], grid[..., :-1, 1:], grid[..., 1:, :-1], grid[..., 1:, 1:]]
 
 
 def _gradients(colours: Tensor) -> Tensor:
     """The strongest colour's gradient, shared between its two nearest directions."""
     padded = pad(colours.sqrt(), (1, 1, 1, 1), mode="replicate")
-    dx, dy = padded[:, 1:-1, 2:] - padded[:, 1:-1, :-2], padded[:, 2:, 1:-1] - padded[:, :-2, 1:-1]
-    square, strongest = (dx * dx + dy * dy).max(0, keepdim=True)
-    angle = dy.gather(0, strongest).atan2(dx.gather(0, strongest)) * (_DIRECTIONS / math.tau)
+    dx = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
+    dy = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
+    square, strongest = (dx * dx + dy * dy).max(1, keepdim=True)
+    angle = dy.gather(1, strongest).atan2(dx.gather(1, strongest)) * (_DIRECTIONS / math.tau)
     below, length = angle.floor(), square.sqrt()
     above_share = (angle - below) * length
-    histogram = colours.new_zeros(_DIRECTIONS, *colours.shape[1:])
-    histogram.scatter_(0, below.long() % _DIRECTIONS, length - above_share)
-    return histogram.scatter_(0, (below.long() + 1) % _DIRECTIONS, above_share)
+    histogram = colours.new_zeros(len(colours), _DIRECTIONS, *colours.shape[2:])
+    histogram.scatter_(1, below.long() % _DIRECTIONS, length - above_share)
+    return histogram.scatter_(1, (below.long() + 1) % _DIRECTIONS, above_share)
 
 
 def _contrasts(colours: Tensor) -> Tensor:
     """How much lighter, darker, redder, greener, yellower and bluer than the whole image."""
-    red, green, blue = colours - colours.mean((1, 2), keepdim=True)
-    opponents = torch.stack([(red + green + blue) / 3, red - green, (red + green) / 2 - blue])
-    opponents /= opponents.square().mean((1, 2), keepdim=True).sqrt() + 0.02
-    return torch.cat([opponents, -opponents]).clamp(0, 3)
+    red, green, blue = (colours - colours.mean((2, 3), keepdim=True)).unbind(1)
+    opponents = torch.stack([(red + green + blue) / 3, red - green, (red + green) / 2 - blue], 1)
+    opponents /= opponents.square().mean((2, 3), keepdim=True).sqrt() + 0.02
+    return torch.cat([opponents, -opponents], 1).clamp(0, 3)
 
 
 @lru_cache(maxsize=1024)

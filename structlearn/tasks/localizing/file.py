@@ -7,22 +7,20 @@ import torch
 from torch import nn
 
 from structlearn.errors import FileFormatError
-from structlearn.io.model_file import ModelFile, write_model_file
-from structlearn.io.text import PathLike
+from structlearn.io.model_file import Contents, ModelFile
 from structlearn.kernels.runtime.compiled import as_array
 from structlearn.tasks.localizing import windows
 from structlearn.tasks.localizing.backbone import IMAGE_SIZES, Backbone, BackboneLike
 from structlearn.tasks.localizing.cells import CellModel
 from structlearn.tasks.localizing.model import BoxModel
 
-_KIND, _VERSION = "localizer", 1
 _SAME_BACKBONE = 0.02  # the relative distance of signatures that devices' rounding may explain
 
 
-def save_model(path: PathLike, model: BoxModel, settings: dict[str, Any]) -> None:
-    """Write a model, and the `settings` that it was trained with."""
+def model_contents(model: BoxModel) -> Contents:
+    """What `read_model` needs."""
     tensors = dict(model.state_dict())
-    details: dict[str, Any] = {"model": model.kind, "settings": settings}
+    details: dict[str, Any] = {"model": model.kind}
     if isinstance(model, windows.WindowModel):
         details |= {"sizes": model.sizes, "aspects": model.aspects, "mirror": bool(model.mirror)}
     elif isinstance(model, CellModel):
@@ -33,20 +31,18 @@ def save_model(path: PathLike, model: BoxModel, settings: dict[str, Any]) -> Non
         if backbone.has_own_weights:
             tensors |= backbone.network.state_dict(prefix="backbone.")
     arrays = {name: as_array(tensor).reshape(tensor.shape) for name, tensor in tensors.items()}
-    write_model_file(path, _KIND, _VERSION, arrays, details)
+    return Contents(arrays, details)
 
 
-def load_model(path: PathLike, backbone: BackboneLike | None) -> tuple[BoxModel, dict[str, Any]]:
-    """A model on the CPU, and its settings. `backbone` replaces the one that the file names."""
-    file = ModelFile(path, _KIND, _VERSION)
-    settings, kind = file.detail("settings", dict), file.detail("model", str)
+def read_model(file: ModelFile, backbone: BackboneLike | None) -> BoxModel:
+    """A model on the CPU. `backbone` replaces the one that the file names."""
+    kind = file.detail("model", str)
     file.require(kind in (windows.WindowModel.kind, CellModel.kind), f"its model is {kind!r:.40}")
-    file.require(isinstance(settings.get("label"), str | None), "its label is not text")
     model: BoxModel
     if kind == CellModel.kind:
         model = _cell_model(file, backbone)
     elif backbone is not None:
-        raise FileFormatError(path, "this model has no backbone, but one was given")
+        raise FileFormatError(file.path, "this model has no backbone, but one was given")
     else:
         model = windows.WindowModel(
             _numbers(file, "sizes", windows.SIZES, range(1, windows.MAX_SIZES + 1)),
@@ -54,7 +50,7 @@ def load_model(path: PathLike, backbone: BackboneLike | None) -> tuple[BoxModel,
             file.detail("mirror", bool),
         )
     _load_weights(file, model, "")
-    return model, settings
+    return model
 
 
 def _cell_model(file: ModelFile, source: BackboneLike | None) -> CellModel:

@@ -3,8 +3,7 @@
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,22 +13,22 @@ from PIL import Image
 from torch import Tensor
 
 from structlearn.devices import resolve_device
-from structlearn.errors import ConvergenceWarning, DataWarning, InputError, TrainingInterrupted
+from structlearn.errors import ConvergenceWarning, DataWarning, InputError
 from structlearn.io.images import ImageLike, read_image
-from structlearn.io.output import check_writable
+from structlearn.io.model_file import Contents, ModelFile
 from structlearn.io.text import PathLike
 from structlearn.iou import unchecked_iou
 from structlearn.optional import progress_bar
 from structlearn.solvers import Gradient, Result
 from structlearn.solvers.base import Solver, check_positive
 from structlearn.structures.checks import check_count
-from structlearn.tasks.estimator import Estimator
+from structlearn.tasks.estimator import Estimator, without_autocast
 from structlearn.tasks.localizing.backbone import Backbone, BackboneLike
 from structlearn.tasks.localizing.cells import CellModel, FineTuning
 from structlearn.tasks.localizing.data import as_list, each_image, relative_boxes
 from structlearn.tasks.localizing.drawing import draw_boxes
-from structlearn.tasks.localizing.file import load_model, save_model
-from structlearn.tasks.localizing.model import BoxModel
+from structlearn.tasks.localizing.file import model_contents, read_model
+from structlearn.tasks.localizing.model import BoxModel, Seen, Truth
 from structlearn.tasks.localizing.store import FeatureStore
 from structlearn.tasks.localizing.windows import WindowModel
 from structlearn.tasks.solver_names import choose_solver, make_solver
@@ -39,14 +38,6 @@ _log = logging.getLogger(__name__)
 _HIT = 0.5  # the IoU from which a box counts as found
 _MOST_BOXES_FOR_FRANK_WOLFE = 2000  # it keeps a few hundred kilobytes of constraints for each
 _GRADIENT_VISITS = 12_000  # to examples, by default, in two to ten passes
-_NOT_SAVED = {"backbone", "device", "progress"}
-
-
-@contextmanager
-def _without_autocast() -> Iterator[None]:
-    """A model's features and scores must not depend on the caller's precision."""
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        yield
 
 
 class Detection(NamedTuple):
@@ -89,7 +80,8 @@ class Localizer(Estimator):
         finetune_passes: after the solver, train the backbone too for this many passes, with RAdam.
         finetune_lr: RAdam's learning rate.
         seed: fixes the order of the examples.
-        device: "cpu", "cuda", "cuda:N" or "auto".
+        device: "cpu", "cuda", "cuda:N" or "auto". A card computes the features, fine-tunes and
+            predicts. The solver's steps are too small for it, and stay on the CPU.
         progress: whether to show progress bars.
 
     Attributes:
@@ -113,8 +105,10 @@ class Localizer(Estimator):
     device: str | torch.device = "cpu"
     progress: bool = False
 
-    @torch.inference_mode(False)
-    @_without_autocast()
+    _KIND, _VERSION, _SETTINGS = "localizer", 1, "settings"
+    _NOT_SAVED = ("backbone", "device", "progress")
+    _understood = ""  # what the command line made of its files, said once the settings are sound
+
     def fit(
         self,
         images: Iterable[ImageLike],
@@ -130,80 +124,80 @@ class Localizer(Estimator):
         Args:
             images: n images. Paths are read one at a time.
             boxes: for each image a box (4,), or several (k, 4). Each of those is then an example
-                of weight 1 / k, in which the others do not count as mistakes.
+                of weight 1 / k, in which the others do not count as mistakes. Nor do the
+                `ignored` boxes of an `sl.io.TrueBoxes`.
             checkpoint, resume: as in the solvers' `fit`. With fine-tuning they cover that stage.
         """
         images = as_list("images", images)
         truths, image_aspects = relative_boxes(images, boxes)
-        self._check_settings(checkpoint, resume)
-        model = self._new_model(truths, image_aspects)
-        solver, tuner = self._solver(model, truths), self._tuner()
-        _log.info(f"training on {sum(map(len, truths)):,} boxes in {len(images):,} images")
-        weights = [1 / len(own) for own in truths for _ in own]
+        self._check_settings()
         saving = {"checkpoint": checkpoint, "resume": resume}
+        with self._fitting(checkpoint, resume) as device:
+            boxes = [truth.boxes for truth in truths]
+            count = sum(map(len, boxes))
+            model, tuner = self._new_model(boxes, image_aspects), self._tuner()
+            solver = self._solver(count, model.default_c(len(boxes)), model.learning_rate)
+            _log.info(self._understood or f"training on {count:,} boxes in {len(boxes):,} images")
 
-        def train(solver: Solver, module: BoxModel | FineTuning, **options: Any) -> Result:
-            with FeatureStore() as store:
-                pairs = zip(self._reading(images), truths, strict=True)
-                examples = [e for image, own in pairs for e in module.examples(image, own, store)]
-                xs, ys, fits = zip(*examples, strict=True)
-                if module is model:
-                    _report_stand_ins(fits)
-                try:
-                    result = solver.fit(module, xs, ys, sample_weight=weights, **options)
-                except TrainingInterrupted as interrupt:
-                    self._adopt(model, interrupt.result)
-                    raise
-            self._adopt(model, result)
-            return result
+            def train(solver: Solver, module: BoxModel | FineTuning, **options: Any) -> None:
+                with FeatureStore() as store:
+                    pairs = zip(module.look(self._reading(images), device), truths, strict=True)
+                    examples = [e for pair in pairs for e in model.examples(*pair, store)]
+                    xs, ys, fits = zip(*examples, strict=True)
+                    if module is model:
+                        _report_stand_ins(fits)
+                    options["sample_weight"] = [1 / len(own) for own in boxes for _ in own]
+                    self._train(
+                        lambda: solver.fit(module, xs, ys, **options), lambda: model.place(device)
+                    )
 
-        train(solver, model, **({} if tuner else saving))
-        if tuner and isinstance(model, CellModel):
-            try:
-                history = train(tuner, FineTuning(model), **saving).history
-            except KeyboardInterrupt:  # even before the first step, there is the solver's model
-                raise TrainingInterrupted(self.result_) from None
-            if history[-1].primal >= history[0].primal:
-                problem = (
-                    "fine-tuning did not lower the loss, and is undone; try a lower finetune_lr"
-                )
-                warnings.warn(problem, ConvergenceWarning, stacklevel=4)
+            train(solver, model, **({} if tuner else saving))
+            if tuner and isinstance(model, CellModel):
+                train(tuner, FineTuning(model), **saving)
+                _report_fine_tuning(self.result_)
         return self
 
-    def _adopt(self, model: BoxModel, result: Result | None) -> None:
-        self.model_, self.result_ = model, result and replace(result, _state={})
-
-    @_without_autocast()
     def detect(self, image: ImageLike, top: int = 1) -> Detection:
         """The `top` best boxes in one image that do not overlap much, or as many as there are."""
         self._check_fitted()
         check_count("top", top)
-        image = read_image(image)
-        with torch.no_grad():
-            boxes, scores, cells = self.model_.place(resolve_device(self.device)).find(image, top)
+        with without_autocast():
+            return self._detect(next(self._look([read_image(image)])), top)
+
+    def _look(self, images: Iterable[Image.Image]) -> Iterator[Seen]:
+        device = resolve_device(self.device)
+        model: BoxModel = self.model_.place(device)
+        return model.look(images, device)
+
+    @torch.no_grad()
+    def _detect(self, seen: Seen, top: int) -> Detection:
+        boxes, scores, cells = self.model_.find(seen, top)
         return Detection(
-            boxes.clamp(0, 1).numpy(force=True).astype(float) * (image.size * 2),
+            boxes.clamp(0, 1).numpy(force=True).astype(float) * (seen.size * 2),
             scores.numpy(force=True).astype(float),
             None if cells is None else cells.numpy(force=True),
         )
 
+    @without_autocast()
     def predict(self, images: Iterable[ImageLike]) -> NDArray[np.float64]:
         """The best box in each of n images, (n, 4)."""
         self._check_fitted()
-        boxes = [self.detect(image).boxes[0] for image in self._reading(as_list("images", images))]
-        return np.reshape(boxes, (-1, 4))
+        looks = self._look(self._reading(as_list("images", images)))
+        return np.reshape([self._detect(seen, 1).boxes[0] for seen in looks], (-1, 4))
 
+    @without_autocast()
     def evaluate(self, images: Iterable[ImageLike], boxes: Iterable[Any]) -> dict[str, float]:
         """The share of images with an IoU of 0.5 or more ("corloc"), "mean_iou" and "images".
 
-        A prediction is compared with the true box of its image that it overlaps most.
+        A prediction is compared with the true box of its image that it overlaps most. One that
+        finds an ignored box (see `sl.io.TrueBoxes`) is passed over for the next best.
         """
         self._check_fitted()
         images, ious = as_list("images", images), []
         truths, _ = relative_boxes(images, boxes)
-        for image, own in zip(self._reading(images), truths, strict=True):
-            found = torch.from_numpy(self.detect(image).boxes / (image.size * 2))
-            ious.append(unchecked_iou(found, own.double()).max().item())
+        for seen, truth in zip(self._look(self._reading(images)), truths, strict=True):
+            found = self._detect(seen, 1 + len(truth.ignored)).boxes / (seen.size * 2)
+            ious.append(_first_iou(torch.from_numpy(found), truth))
         corloc = float(np.mean(np.array(ious) >= _HIT))
         return {"corloc": corloc, "mean_iou": float(np.mean(ious)), "images": len(ious)}
 
@@ -211,15 +205,7 @@ class Localizer(Estimator):
         """The "corloc" of `evaluate`."""
         return self.evaluate(images, boxes)["corloc"]
 
-    @_without_autocast()
-    def save(self, path: PathLike) -> None:
-        """Write the model atomically. A pretrained backbone that was not changed is only named."""
-        self._check_fitted()
-        settings = {k: v for k, v in self.get_params().items() if k not in _NOT_SAVED}
-        save_model(path, self.model_, settings)
-
     @classmethod
-    @_without_autocast()
     def load(
         cls,
         path: PathLike,
@@ -235,52 +221,47 @@ class Localizer(Estimator):
                 of the same architecture; the file holds the weights.
             device: where to predict.
         """
-        target = resolve_device(device)
-        model, settings = load_model(path, backbone)
-        if backbone is None and isinstance(model, CellModel):
-            backbone = model.backbone.name
-        self = cls(backbone, device=device)
-        saved = self.get_params().keys() - _NOT_SAVED
-        self.set_params(**{name: value for name, value in settings.items() if name in saved})
-        self._adopt(model.place(target), None)
-        return self
+        return cls._load(path, device, backbone=backbone)
 
-    def _check_settings(self, checkpoint: PathLike | None, resume: bool) -> None:
-        """Refuse now what would otherwise be refused after computing the features, or in `save`."""
+    def _contents(self) -> Contents:
+        return model_contents(self.model_)
+
+    def _restore(self, file: ModelFile, device: torch.device) -> BoxModel:
+        file.require(isinstance(self.label, str | None), "its label is not text")
+        model = read_model(file, self.backbone)
+        if self.backbone is None and isinstance(model, CellModel):
+            self.backbone = model.backbone.name
+        return model.place(device)
+
+    def _check_settings(self) -> None:
+        """Refuse now what would otherwise be refused after loading a backbone, or in `save`."""
         if not isinstance(self.label, str | None):
             raise InputError(f"label must be the name of a class, got {self.label!r:.40}")
         if self.finetune_passes and self.backbone is None:
             raise InputError("finetune_passes needs a backbone")
-        if resume and checkpoint is None:
-            raise InputError("resume=True needs a checkpoint")
-        if checkpoint is not None:
-            check_writable(checkpoint)
-            if resume:
-                open(checkpoint, "rb").close()
 
     def _new_model(self, truths: list[Tensor], image_aspects: Tensor) -> BoxModel:
-        device, boxes = resolve_device(self.device), torch.cat(truths)
+        boxes = torch.cat(truths)
         widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
         if self.backbone is None:
             aspects = image_aspects.repeat_interleave(torch.tensor([len(own) for own in truths]))
             sizes, aspects = (widths * heights).sqrt(), aspects * widths / heights
-            return WindowModel.covering(sizes, aspects, bool(self.mirror)).place(device)
+            return WindowModel.covering(sizes, aspects, bool(self.mirror))
         backbone = Backbone(self.backbone, self.image_size)
         channels = len(backbone.signature(torch.device("cpu")))
         largest = heights.max().item(), widths.max().item()
-        return CellModel(backbone, channels, largest).place(device)
+        return CellModel(backbone, channels, largest)
 
-    def _solver(self, model: BoxModel, truths: list[Tensor]) -> Solver:
-        boxes = sum(map(len, truths))
+    def _solver(self, boxes: int, default_c: float, learning_rate: float) -> Solver:
         default = "frank-wolfe" if boxes <= _MOST_BOXES_FOR_FRANK_WOLFE else "gradient"
         name, loss = choose_solver(self.solver or default, None)
         if loss == "crf":
             raise InputError(f"the {name} solver cannot minimise the hinge, which a localiser uses")
         passes = min(max(_GRADIENT_VISITS // boxes, 2), 10) if name == "gradient" else None
         settings = self.get_params() | {
-            "C": model.default_c(len(truths)) if self.C is None else self.C,
+            "C": default_c if self.C is None else self.C,
             "max_passes": passes if self.max_passes is None else self.max_passes,
-            "lr": model.learning_rate,
+            "lr": learning_rate,
             "batch_size": 8,
         }
         return make_solver(name, loss, **settings)
@@ -308,12 +289,27 @@ class Localizer(Estimator):
         return each_image(progress_bar(images, "reading", unit=" images", mininterval=0.3))
 
 
+def _first_iou(found: Tensor, truth: Truth) -> float:
+    """The IoU with the truth of the first of the boxes `found` (k, 4) that is on no ignored box."""
+    for box in found:
+        iou = unchecked_iou(box, truth.boxes.double()).max().item()
+        if iou >= _HIT or not (unchecked_iou(box, truth.ignored.double()) >= _HIT).any():
+            return iou
+    return 0.0
+
+
+def _report_fine_tuning(result: Result | None) -> None:
+    if result is not None and result.history[-1].primal >= result.history[0].primal:
+        problem = "fine-tuning did not lower the loss, and is undone; try a lower finetune_lr"
+        warnings.warn(problem, ConvergenceWarning, stacklevel=3)
+
+
 def _report_stand_ins(fits: Sequence[float]) -> None:
     """`fits` holds each true box's IoU with the nearest of the boxes that are searched."""
     worst = f"worst IoU {min(fits):.2f}"
     if poor := sum(fit < _HIT for fit in fits):
         problem = "are too small or oddly shaped to be found; the nearest boxes stand in"
         message = f"{poor:,} of {len(fits):,} true boxes {problem} ({worst})"
-        warnings.warn(message, DataWarning, stacklevel=6)
+        warnings.warn(message, DataWarning, stacklevel=4)
     else:
         _log.info(f"the nearest boxes that are searched stand in for the true ones ({worst})")

@@ -21,7 +21,7 @@ from structlearn.tasks.localizing.features import (
     cell_features,
     pixel_channels,
 )
-from structlearn.tasks.localizing.model import BoxModel, Example, Found
+from structlearn.tasks.localizing.model import BoxModel, Example, Found, Seen, Truth
 from structlearn.tasks.localizing.store import FeatureStore, Stored
 
 SIZES = (1 / 16, 2.0)
@@ -36,6 +36,7 @@ _CELL = 6  # pixels along a side of a cell
 _SIZE_STEP, _ASPECT_STEP = 2 ** (1 / 3), 1.25
 _FORMATS_PER_OCTAVE = 16  # images whose aspect ratios round alike share their windows
 _LONGEST_IMAGE = 16  # times its breadth; a longer one is squeezed
+_CARD_BATCH = 16  # images, of at most about 60 MB each while their features are computed
 _PRIOR_TERMS = 7
 _SAME_OBJECT = 0.3  # the IoU from which two boxes are taken to show one thing
 _VOTERS, _VOTER_IOU, _VOTE_TEMPERATURE = 200, 0.4, 0.1
@@ -54,7 +55,7 @@ class _Layout(NamedTuple):
 class _Input(NamedTuple):
     features: Stored
     format: int
-    owners: Stored  # (N,), the true box that each window shows, or -1
+    owners: Stored  # (N,), the true or ignored box that each window shows, or -1
     number: int  # of this example's true box
     window: int  # the one that stands in for it
 
@@ -95,21 +96,21 @@ class WindowModel(BoxModel):
     def default_c(images: int) -> float:
         return max(0.04, 8 / images)
 
-    def examples(self, image: Image.Image, boxes: Tensor, store: FeatureStore) -> list[Example]:
-        format = _format(image)
-        overlaps = unchecked_iou(self._layout(format).boxes, boxes.to(self.device)[:, None])
-        (fits, ys), (most, owners) = overlaps.max(1), overlaps.max(0)
+    def examples(self, seen: Seen, truth: Truth, store: FeatureStore) -> list[Example]:
+        format, boxes = _format(*seen.size), torch.cat(truth).to(self.device)
+        overlaps = unchecked_iou(self._layout(format).boxes, boxes[:, None])
+        (fits, ys), (most, owners) = overlaps[: len(truth.boxes)].max(1), overlaps.max(0)
         owners = owners.int().where(most > _SAME_OBJECT, -1)
-        shared = store.add(self._features(image)), format, store.add(owners)
+        shared = store.add(seen.features), format, store.add(owners)
         xs = [_Input(*shared, number, window) for number, window in enumerate(ys.tolist())]
         return list(map(Example, xs, ys, fits.tolist()))
 
     def forward(self, xs: Sequence[_Input]) -> "_Windows":
         return _Windows(self._template(), self.prior, xs, [self._layout(x.format) for x in xs])
 
-    def find(self, image: Image.Image, k: int) -> Found:
-        layout = self._layout(_format(image))
-        scores = _score_all(self._template(), self.prior, self._features(image), layout)
+    def find(self, seen: Seen, k: int) -> Found:
+        layout = self._layout(_format(*seen.size))
+        scores = _score_all(self._template(), self.prior, seen.features, layout)
         boxes, best = layout.boxes[:0], scores[:0]
         while len(boxes) < k and scores.max() > -inf:
             top, voters = scores.topk(min(_VOTERS, len(scores)))
@@ -125,17 +126,30 @@ class WindowModel(BoxModel):
     def _layout(self, format: int) -> _Layout:
         return _layout(self.sizes, self.aspects, format, self.device)
 
-    def _features(self, image: Image.Image) -> Tensor:
-        """The cells of every grid, (CHANNELS, cells), in half precision."""
-        format, cells = _format(image), []
-        for size, grids in zip(self.sizes, self._layout(format).grids, strict=True):
-            rows, columns = _grid(size, 1, format)
-            scaled = image.resize(
-                (columns * _CELL, rows * _CELL), Image.Resampling.BILINEAR, reducing_gap=3
-            )
-            channels = pixel_channels(as_pixels(scaled).to(self.device))
-            cells += [cell_features(channels, *grid).flatten(1) for grid in grids]
-        return torch.cat(cells, 1).half()
+    def _batch_size(self, device: torch.device) -> int:
+        return 1 if device.type == "cpu" else _CARD_BATCH  # one image's channels fill a CPU's cache
+
+    def _shrink(self, image: Image.Image) -> tuple[int, list[Tensor]]:
+        """The image's format, and its bytes (3, H, W) at the scale of each size of window."""
+        format = _format(*image.size)
+        grids = [_grid(size, 1, format) for size in self.sizes]
+        shapes = [(columns * _CELL, rows * _CELL) for rows, columns in grids]
+        scaled = (image.resize(s, Image.Resampling.BILINEAR, reducing_gap=3) for s in shapes)
+        return format, list(map(as_pixels, scaled))
+
+    def _extract(
+        self, pixels: Sequence[tuple[int, list[Tensor]]], device: torch.device
+    ) -> list[Tensor]:
+        """The cells of every grid, (CHANNELS, cells). Images of one format go together."""
+        found: dict[int, Tensor] = {}
+        for format in {format for format, _ in pixels}:
+            rows, cells = [row for row, (own, _) in enumerate(pixels) if own == format], []
+            for scale, grids in enumerate(self._layout(format).grids):
+                scaled = torch.stack([pixels[row][1][scale] for row in rows]).to(device)
+                channels = pixel_channels(scaled)
+                cells += [cell_features(channels, *grid).flatten(2) for grid in grids]
+            found.update(zip(rows, torch.cat(cells, 2).half(), strict=True))
+        return [found[row] for row in range(len(pixels))]
 
 
 class _Windows(Structure):
@@ -213,9 +227,9 @@ def _steps(ends: list[float], step: float, most: int) -> list[float]:
     return [float(value) for value in np.geomspace(first, last, count).clip(first, last)]
 
 
-def _format(image: Image.Image) -> int:
+def _format(width: int, height: int) -> int:
     """An image's aspect ratio, as a rounded logarithm."""
-    aspect = min(max(image.width / image.height, 1 / _LONGEST_IMAGE), _LONGEST_IMAGE)
+    aspect = min(max(width / height, 1 / _LONGEST_IMAGE), _LONGEST_IMAGE)
     return round(math.log2(aspect) * _FORMATS_PER_OCTAVE)
 
 
