@@ -205,6 +205,7 @@ def test_a_renamed_pair_goes_by_the_name_of_the_xml_file(tmp_path):
         "names: [dog, 'a, b']  # two",
         "names:\n  0: dog\n  1: a, b  # two\nnc: 2",
         'nc: 2\nnames:\n- dog\n- "a, b"\n',
+        "names:\n\t0:\u00a0dog\n\t1: a, b",
         "names: {1: 'a, b', 0: dog}",
         "names: [\n  dog,\n  'a, b',\n]",
     ],

@@ -113,7 +113,7 @@ class _Collector:
     def __init__(self, finder: ImageFinder, label: str | None, keep_difficult: bool) -> None:
         self._finder, self._of_class = finder, "" if label is None else f" of class {label}"
         self._target_roles = ("target", "difficult box") if keep_difficult else ("target",)
-        self.targets: dict[Path, list[list[float]]] = {}
+        self.targets: dict[Path, list[Any]] = {}
         self._ignored: dict[Path, list[list[float]]] = {}
         self.left_out: Counter[str] = Counter()
         self._doubts: Counter[str] = Counter()
@@ -151,7 +151,7 @@ class _Collector:
         mostly_outside = (after > 0) & (after < _FAR_OUTSIDE * before)
         self._doubts["box clipped to less than half"] += int(np.sum(mostly_outside))
         shifted = (abs(sides - limits[:2]) < 1e-6).all(1) & (abs(corners[:, :2]) > 1).any(1)
-        self._image_sized.update(shifted.tolist())
+        self._image_sized.update(map(bool, np.asarray(shifted)))
         return np.asarray(clipped[after > 0])
 
     def finish(self, data: Place) -> list[_Corners]:

@@ -24,6 +24,9 @@ _JSON_KEYS = [  # of the top object, or of the first in a list
     ("labelstudio", dict | list, {"data", "completions"}),
     ("labelstudio", list, {"annotationid"}),
 ]
+_JSON_LINE = re.compile(
+    r'^[ \t]*"(images|shapes|annotations)"\s*:', re.MULTILINE
+)  # below a comment
 _NOT_READ = [
     ("Create ML's JSON", list, {"image", "annotations"}),
     ("a detector's results for COCO, which name no image files", list, {"imageid", "bbox"}),
@@ -39,7 +42,7 @@ def read_file(path: Path, name: str, format: str | None, encoding: str | None) -
         start = re.search(r"\S", text)
         if start is None:
             raise Place(path).error("the file is empty")
-        is_json = start[0] in "{[" or re.search(r'^\s*"images"\s*:', text[:100_000], re.MULTILINE)
+        is_json = start[0] in "{[" or _JSON_LINE.search(text[:100_000])
         if is_json and format != "csv":
             return _read_json(path, parse_json(path, text), name, format)
         if format == "csv" or (start[0] != "<" and format is None):

@@ -78,7 +78,7 @@ def _label_places(home: Path, images: str) -> Iterator[Path]:
     for place in _places(home, images):
         parts = place.parts
         for index in [i for i, part in enumerate(parts) if folded(part) == "images"][-1:]:
-            yield Path(*parts[:index], "labels", *parts[index + 1 :])
+            yield from (Path(*parts[:index], n, *parts[index + 1 :]) for n in ("labels", "Labels"))
         yield place
 
 
@@ -96,6 +96,7 @@ def read_settings(path: Path, encoding: str | None, *, given: bool = False) -> S
 
 
 def _parse(path: Path, text: str) -> dict[str, Any]:
+    text = text.expandtabs(2).replace(":\xa0", ": ")  # YAML takes only plain spaces
     try:
         content = yaml.load(text, yaml.BaseLoader)  # only text, so a class may be called "no"
     except (yaml.YAMLError, RecursionError) as error:
