@@ -84,7 +84,7 @@ class Estimator:
 
     def _made_no_step(self) -> bool:
         result = self.result_
-        return result is not None and result.history[-1].passes == 0 and not result.converged
+        return result is not None and not result.trained
 
     @without_autocast()
     def save(self, path: PathLike) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from structlearn.errors import InputError, InputTypeError
-from structlearn.optional import import_extra
+from structlearn.tasks.pretrained import SAFELY, check_whole, loading
 
 BackboneLike = str | os.PathLike[str] | nn.Module
 
@@ -107,25 +107,10 @@ class Backbone(nn.Module):
 
 
 def _load_pretrained(name: str) -> tuple[nn.Module, dict[str, Any]]:
-    """A network and its image settings. Neither its own code nor a pickle is ever run."""
-    transformers = import_extra("transformers", "backbones", f"the backbone {name}")
-    logging = transformers.utils.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()  # or it lists the classifier's weights as unused
-    logging.disable_progress_bar()
-    try:
-        network, report = transformers.AutoModel.from_pretrained(
-            name, trust_remote_code=False, use_safetensors=True, output_loading_info=True
-        )
-    except Exception as error:  # the hub's and the parsers' errors have no common type
-        reason = " ".join(str(error).split())
-        raise InputError(f"the backbone {name} cannot be loaded: {reason:.400}") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        raise InputError(f"the backbone {name} lacks {len(missing)} weights, such as {missing[0]}")
+    """A network and its image settings."""
+    with loading(name) as transformers:
+        network, report = transformers.AutoModel.from_pretrained(name, **SAFELY)
+    check_whole(name, report)
     return getattr(network, "vision_model", network), _image_settings(name)
 
 

@@ -51,6 +51,7 @@ class Tagger(Estimator):
         lr, batch_size: the learning rate and the sentences in a step, for a backbone or the
             gradient solver.
         max_length: the most pieces of words that a backbone sees at once.
+        frozen_layers: how many of a backbone's first layers are not trained, which saves time.
         device: "cpu", "cuda", "cuda:N" or "auto".
 
     Attributes:
@@ -72,6 +73,7 @@ class Tagger(Estimator):
     lr: float | None = None
     batch_size: int | None = None
     max_length: int | None = None
+    frozen_layers: int = 0
     seed: int = 0
     device: str | torch.device = "cpu"
     progress: bool = False

@@ -1,0 +1,147 @@
+"""`Tagger(backbone=...)`."""
+
+import pickle
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+import structlearn as sl
+from structlearn.errors import ConvergenceWarning, FileFormatError, InputError, TrainingInterrupted
+from structlearn.tasks.tagging import backbone, fine_tuning
+from structlearn.tasks.tagging.pieces import Cutter
+from tests.hf.encoders import corpus
+
+TRAIN, DEV, TEST = corpus(48), corpus(12, 1), corpus(20, 2)
+
+
+def new(encoder, **options):
+    return sl.Tagger(backbone=encoder, **{"lr": 1e-3, "batch_size": 8, "max_passes": 10} | options)
+
+
+def weights(tagger):
+    return tagger.model_.state_dict()
+
+
+@pytest.mark.parametrize("loss", ["crf", "hinge"])
+def test_it_learns_and_its_file_needs_no_backbone(encoder, loss, tmp_path):
+    copy = shutil.copytree(encoder, tmp_path / "encoder")
+    tagger = new(copy, loss=loss).fit(*TRAIN, dev=DEV)
+    assert tagger.score(*TEST) > 0.95
+    tagger.save(tmp_path / "model")
+    shutil.rmtree(copy)
+    sentences = [*TEST[0], [], ["[SEP]", "<pad>", "\udc80", " ", "x" * 5000]]
+    for loaded in sl.Tagger.load(tmp_path / "model"), pickle.loads(pickle.dumps(tagger)):
+        assert loaded.predict(sentences) == tagger.predict(sentences)
+        assert loaded.predict_marginals(sentences) == tagger.predict_marginals(sentences)
+    assert list(map(len, tagger.predict(sentences))) == list(map(len, sentences))
+    assert (tagger.predict([[]]), tagger.predict([])) == ([[]], [])
+    assert tagger.transitions_.isinf().any()
+
+
+@pytest.mark.parametrize("max_length", [6, 7, 16, 33])
+def test_windows_label_each_word_once_with_context_on_both_sides(bert, max_length):
+    tokenizer = hf.AutoTokenizer.from_pretrained(bert)
+    cut, room = Cutter(tokenizer.backend_tokenizer, 1, max_length), max_length - 2
+    for words in corpus(30, phrases=(1, 60))[0]:
+        (windows,) = cut([words])
+        firsts = [(tokenizer.encode(word, add_special_tokens=False) or [1])[0] for word in words]
+        assert np.concatenate([w.ids[w.firsts] for w in windows]).tolist() == firsts
+        assert all(len(w.ids) <= max_length and (w.ids[0], w.ids[-1]) == (2, 3) for w in windows)
+        assert all(w.firsts[0] > room // 4 for w in windows[1:])
+        assert all(w.firsts[-1] <= room - room // 4 for w in windows[:-1])
+
+
+def test_long_texts_train_alike_in_bounded_memory(bert, monkeypatch):
+    texts, options = corpus(6, phrases=(60, 90)), {"batch_size": 2, "max_length": 16}
+    monkeypatch.setattr(backbone.WindowedChain, "train", lambda self, mode: self)  # no dropout
+    whole = new(bert, **options).fit(*texts, dev=DEV)
+    monkeypatch.setattr(backbone, "_PIECES_AT_ONCE", 64)
+    parts = new(bert, **options).fit(*texts, dev=DEV)
+    assert parts.result_.primal == pytest.approx(whole.result_.primal, rel=0.02)
+    assert parts.score(*corpus(1, 3, phrases=(1300, 1300))) > 0.95
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT])
+def test_an_interrupted_fit_resumes_at_its_very_step(bert, tmp_path, monkeypatch, number):
+    step, state = fine_tuning._FineTuning._step, tmp_path / "state"
+
+    def interrupting(run, indices):
+        step(run, indices)
+        if run.step == 3:
+            signal.raise_signal(number)
+
+    expected, tagger = new(bert, max_passes=1).fit(*TRAIN, dev=DEV), new(bert, max_passes=1)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(TrainingInterrupted):  # noqa: PT012
+            patch.setattr(fine_tuning._FineTuning, "_step", interrupting)
+            tagger.fit(*TRAIN, dev=DEV, checkpoint=state)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert not tagger._made_no_step()
+    other = [["saw" if word == "we" else word for word in words] for words in TRAIN[0]]
+    with pytest.raises(FileFormatError, match="the checkpoint has text"):
+        tagger.fit(other, TRAIN[1], dev=DEV, checkpoint=state, resume=True)
+    tagger.fit(*TRAIN, dev=DEV, checkpoint=state, resume=True)
+    torch.testing.assert_close(weights(tagger), weights(expected), rtol=0, atol=0)
+
+
+def test_a_time_limit_ends_a_pass(bert):
+    with pytest.warns(ConvergenceWarning, match="raise max_passes or max_seconds"):
+        new(bert, max_passes=10_000, max_seconds=0.05).fit(*TRAIN, dev=DEV)
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_mixed_precision_learns(bert, monkeypatch, half):
+    monkeypatch.setattr(fine_tuning, "half_precision", lambda device: half)
+    tagger = new(bert).fit(*TRAIN, dev=DEV)
+    assert tagger.score(*TEST) > 0.95
+    assert {weight.dtype for weight in weights(tagger).values()} == {torch.float32}
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+def test_on_a_card(encoder, tmp_path):
+    tagger = new(encoder, device="cuda").fit(*TRAIN, dev=DEV, checkpoint=tmp_path / "state")
+    assert tagger.score(*TEST) > 0.95
+    tagger.save(tmp_path / "model")
+    assert sl.Tagger.load(tmp_path / "model").predict(TEST[0]) == tagger.predict(TEST[0])
+
+
+def test_frozen_layers_keep_their_weights(encoder):
+    tagger = new(encoder, frozen_layers=1, max_passes=1).fit(*TRAIN, dev=DEV)
+    original = hf.AutoModel.from_pretrained(encoder).state_dict()
+    assert all(torch.equal(w, original[k]) for k, w in tagger.model_.encoder.state_dict().items())
+
+
+def test_plain_tags_that_are_numbers(bert):
+    tags = [[len(word) for word in words] for words in TRAIN[0]]
+    assert new(bert).fit(TRAIN[0], tags).score(TRAIN[0], tags) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"C": 1}, "C is of no use with a backbone"),
+        ({"solver": "frank-wolfe"}, "needs the gradient solver"),
+        ({"max_length": 65}, "takes at most 64 pieces"),
+        ({"max_length": 3}, "max_length must be at least 6"),
+        ({"frozen_layers": 2}, "but the backbone has 1"),
+        ({"lr": 0}, "lr must be"),
+    ],
+)
+def test_wrong_settings(bert, options, message):
+    with pytest.raises(InputError, match=message):
+        new(bert, **options).fit(*TRAIN)
+
+
+def test_a_folder_that_is_no_whole_backbone(bert, tmp_path):
+    with pytest.raises(InputError, match="cannot be loaded"):
+        new(tmp_path).fit(*TRAIN)
+    hf.AutoModel.from_pretrained(bert).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="has no tokenizer"):
+        new(tmp_path).fit(*TRAIN)
