@@ -99,7 +99,13 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return _transposed(upstream, ctx.rows, ctx.num_columns), None
+        rows = ctx.rows
+        if is_concrete(upstream):
+            return _transposed(upstream, rows, ctx.num_columns), None
+        terms = upstream[torch.repeat_interleave(rows.starts.diff())]  # as under `vmap`
+        terms = terms if rows.values is None else terms * rows.values[:, None]
+        result = upstream.new_zeros(ctx.num_columns, upstream.shape[1])
+        return result.index_add_(0, rows.columns.long(), terms), None
 
 
 class _Transposed(torch.autograd.Function):

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from structlearn.kernels.backends import Backend, check_backend
+from structlearn.models.steps import OffersSteps
 from structlearn.structures.checks import check_count
 
 
-class LinearModel(nn.Module):
+class LinearModel(OffersSteps):
     """Keeps the options that a model passes on to its structure. Tensor costs follow `to`."""
 
     costs: Any

@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
 
 from structlearn.kernels.backends import Backend
+from structlearn.kernels.linear.corpus import Corpus
+from structlearn.kernels.runtime.compiled import Array
 from structlearn.models.base import LinearModel, zero_weights
-from structlearn.models.packed import Packed, score_vectors
+from structlearn.models.packed import Packed, pack_vectors
+from structlearn.models.steps import sequences, sparse_rows
 from structlearn.structures.candidates import CandidateCosts, Candidates
 from structlearn.structures.chain import Chain, ChainCosts
 
@@ -38,6 +43,11 @@ class LinearCandidates(LinearModel):
         packed = Packed.of(xs, len(self.weight), self.weight)
         scores, mask = packed.unpack(packed.times(self.weight[:, None])[:, 0])
         return Candidates(scores, mask=mask, **self._options())
+
+    def _differences(self, xs: Sequence[Any], y_true: Tensor, y: Tensor) -> list[Tensor]:
+        packed = Packed.of(xs, len(self.weight), self.weight)
+        first = torch.from_numpy(packed.bounds[:-1]).to(y.device)
+        return [packed.rows_at(first + y_true) - packed.rows_at(first + y)]
 
 
 class MultiClass(LinearModel):
@@ -70,7 +80,23 @@ class MultiClass(LinearModel):
 
     def forward(self, xs: Sequence[Any]) -> Candidates:
         """The classes of B dense or sparse vectors (F,), or of one matrix (B, F)."""
-        return Candidates(score_vectors(xs, self.weight, self.sparse_grad), **self._options())
+        scores = pack_vectors(xs, self.weight).times(self.weight, self.sparse_grad)
+        return Candidates(scores, **self._options())
+
+    def _corpus(self, xs: Sequence[Any], ys: list[Array], known: list[Array]) -> Corpus | None:
+        """Each example as a chain of one position."""
+        classes, costs = self.weight.shape[1], self.costs
+        if costs is not None:
+            if not isinstance(costs, Tensor) or costs.shape != (classes, classes):
+                return None
+            if not (costs.isfinite() & (costs >= 0)).all() or costs.diagonal().any():
+                return None
+        if not isinstance(xs, list) or any(y.ndim for y in ys):  # other sequences may be lazy
+            return None
+        barriers = self.weight.new_zeros(classes + 2, classes)
+        return sequences(
+            pack_vectors(xs, self.weight), ys, known, self.weight, False, barriers, costs
+        )
 
 
 class MultiLabel(LinearModel):
@@ -87,6 +113,8 @@ class MultiLabel(LinearModel):
         sparse_grad: as in `LinearChain`.
         backend, validate: passed on to the `Chain`.
     """
+
+    _weight_names = ("weight", "transitions")
 
     def __init__(
         self,
@@ -106,8 +134,20 @@ class MultiLabel(LinearModel):
 
     def forward(self, xs: Sequence[Any]) -> Chain:
         """Chains of L positions, from B dense or sparse vectors (F,) or one matrix (B, F)."""
-        scores = score_vectors(xs, self.weight, self.sparse_grad)
+        scores = pack_vectors(xs, self.weight).times(self.weight, self.sparse_grad)
         emissions = torch.stack([torch.zeros_like(scores), scores], 2)
         if self.transitions is None:
             return Chain(emissions, scores.new_zeros(2, 2), **self._options())
         return Chain(emissions, self.transitions.expand(len(scores), -1, -1, -1), **self._options())
+
+    def _differences(self, xs: Sequence[Any], y_true: Tensor, y: Tensor) -> list[Tensor]:
+        x = pack_vectors(xs, self.weight).rows_at(torch.arange(len(y), device=y.device))
+        if x.is_sparse:
+            values = x._values()[:, None] * (y_true - y)[x._indices()[0]]
+            differences = [sparse_rows(x._indices(), values, len(y), self.weight)]
+        else:
+            differences = [x[:, :, None] * (y_true - y)[:, None]]
+        if self.transitions is not None:
+            plus, minus = (one_hot(2 * v[:, :-1] + v[:, 1:], 4) for v in (y_true, y))
+            differences.append(plus - minus)
+        return differences

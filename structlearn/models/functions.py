@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from structlearn.models.packed import as_features
-from structlearn.padding import pad
+from structlearn.models.steps import OffersSteps
+from structlearn.padding import pad, trim
 from structlearn.structures.base import Structure
 from structlearn.structures.checks import check_count
 
 
-class FromFunctions(nn.Module):
+class FromFunctions(OffersSteps):
     """A model from φ, Δ and the two searches, each written for one example.
 
     An x is anything. The functions get each y as an int64 tensor, and w as a float64 tensor (D,)
@@ -26,6 +28,9 @@ class FromFunctions(nn.Module):
         argmax: `argmax(x, w)`, the y of highest w·φ(x, y).
         loss_augmented_argmax: `loss_augmented_argmax(x, y_true, w)`, the y of highest
             w·φ(x, y) + Δ(y_true, y).
+        exact: False if the two searches are approximate.
+        upper_bound: for approximate searches, `upper_bound(x, y_true, w)`, a number that no
+            w·φ(x, y) + Δ(y_true, y) exceeds. If `y_true` is None, there is no Δ.
     """
 
     def __init__(
@@ -36,16 +41,29 @@ class FromFunctions(nn.Module):
         cost: Callable[[Tensor, Tensor], Any],
         argmax: Callable[[Any, Tensor], Any],
         loss_augmented_argmax: Callable[[Any, Tensor, Tensor], Any],
+        exact: bool = True,
+        upper_bound: Callable[[Any, Tensor | None, Tensor], Any] | None = None,
     ) -> None:
         super().__init__()
         check_count("num_weights", num_weights)
         self.weight = nn.Parameter(torch.zeros(num_weights, dtype=torch.float64))
         self.joint_feature, self.cost = joint_feature, cost
         self.argmax, self.loss_augmented_argmax = argmax, loss_augmented_argmax
+        self.exact, self.upper_bound = exact, upper_bound
 
     def forward(self, xs: Sequence[Any]) -> Structure:
         """A structure whose methods call the functions on each x."""
-        return _Functions(self, list(xs), self.weight.clone())
+        return _Functions(self, list(xs), self.weight.clone(), self.exact)
+
+    def _features(self, xs: Sequence[Any], y: Tensor) -> list[Tensor]:
+        size = len(self.weight)
+        found = (self.joint_feature(x, trim(output)) for x, output in zip(xs, y, strict=True))
+        return [as_features(phi, "joint_feature(x, y)", 1, size).to(self.weight) for phi in found]
+
+    def _differences(self, xs: Sequence[Any], y_true: Tensor, y: Tensor) -> list[Tensor]:
+        sides = ([phi.to_sparse() for phi in self._features(xs, side)] for side in (y_true, y))
+        plus, minus = map(torch.stack, sides)
+        return [(plus - minus).coalesce()]
 
 
 @dataclass(eq=False)
@@ -53,13 +71,10 @@ class _Functions(Structure):
     model: FromFunctions
     xs: list[Any]
     w: Tensor
+    exact: bool = True
 
     def score(self, y: Tensor) -> Tensor:
-        features = [
-            as_features(self.model.joint_feature(x, output), "joint_feature(x, y)", 1, len(self.w))
-            for x, output in zip(self.xs, self.unbatch(y), strict=True)
-        ]
-        return torch.stack([phi.to(self.w).to_dense() @ self.w for phi in features])
+        return torch.stack([phi.to_dense() @ self.w for phi in self.model._features(self.xs, y)])
 
     def argmax(self) -> Tensor:
         return pad(self.model.argmax(x, self.w.detach()) for x in self.xs).to(self.w.device)
@@ -72,3 +87,9 @@ class _Functions(Structure):
         search, w = self.model.loss_augmented_argmax, self.w.detach()
         pairs = zip(self.xs, self.unbatch(y_true), strict=True)
         return pad(search(x, truth, w) for x, truth in pairs).to(w.device)
+
+    def upper_bound(self, y_true: Tensor | None = None) -> Tensor:
+        if (bound := self.model.upper_bound) is None:
+            return super().upper_bound(y_true)
+        pairs = zip(self.xs, repeat(None) if y_true is None else self.unbatch(y_true), strict=False)
+        return self.w.new_tensor([float(bound(x, truth, self.w.detach())) for x, truth in pairs])

@@ -14,12 +14,13 @@ from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.runtime.compiled import Array
 from structlearn.models.linear_chain import LinearChain
 from structlearn.models.packed import Packed
+from structlearn.models.steps import keeps_forward
 from structlearn.padding import PAD, pad
 from structlearn.structures.base import Structure
 from structlearn.structures.checks import check_count
 
 _DEFAULT_BATCH_SIZE = 64
-_EMISSIONS_PER_BATCH = 1 << 21  # for a linear chain, whose memory is known
+_EMISSIONS_PER_BATCH = 1 << 21
 
 
 class Inputs:
@@ -32,10 +33,10 @@ class Inputs:
         if not isinstance(model, nn.Module):
             raise InputTypeError(f"model must be a torch module, got {type(model).__name__}")
         xs = by_position(xs, "xs")
-        self._model = model
         self.device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
-        if type(model) is LinearChain:  # a subclass may read its inputs in another way
-            xs = model._pack(xs)
+        self._area = None  # the padded positions in a batch, if the model's memory is known
+        if isinstance(model, LinearChain) and keeps_forward(model):
+            xs, self._area = model._pack(xs), _EMISSIONS_PER_BATCH // model.num_labels
         elif isinstance(xs, list | tuple | Tensor):
             xs = self._move(list(xs))
         self.xs = xs
@@ -54,8 +55,8 @@ class Inputs:
         if isinstance(self.xs, Packed):
             lengths = self.xs.lengths
         order = np.arange(len(self)) if lengths is None else np.argsort(lengths, kind="stable")
-        if batch_size is None and lengths is not None and type(self._model) is LinearChain:
-            return _cut_by_area(order, lengths, _EMISSIONS_PER_BATCH // self._model.num_labels)
+        if batch_size is None and lengths is not None and self._area is not None:
+            return _cut_by_area(order, lengths, self._area)
         size = _DEFAULT_BATCH_SIZE if batch_size is None else batch_size
         check_count("batch_size", size)
         return [order[begin : begin + size] for begin in range(0, len(order), size)]

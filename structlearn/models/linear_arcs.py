@@ -10,6 +10,7 @@ from torch import Tensor
 from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.backends import Backend
 from structlearn.models.base import LinearModel, zero_weights
+from structlearn.models.steps import sparse_rows
 from structlearn.structures.checks import check_tensor
 from structlearn.structures.dependencies import Dependencies
 
@@ -68,6 +69,19 @@ class LinearArcs(LinearModel):
             backend=self.backend,
             validate=self.validate,
         )
+
+    def _differences(self, xs: Sequence[Tensor], y_true: Tensor, y: Tensor) -> list[Tensor] | None:
+        if any(x.is_floating_point() or x.layout is not torch.strided for x in xs):
+            return None
+        heads, found = torch.stack([y_true, y]), []
+        for row, x in enumerate(xs):
+            words = (y_true[row] != y[row])[: len(x) - 1].nonzero()[:, 0]
+            found.append(x[words + 1, heads[:, row, words]].flatten(1).long())
+        features = torch.cat(found, 1)
+        rows = torch.repeat_interleave(y.new_tensor([part.shape[1] for part in found]))
+        sides, places = (features >= 0).nonzero().T
+        index = torch.stack([rows[places], features[sides, places]])
+        return [sparse_rows(index, 1 - 2 * sides, len(xs), self.weight)]
 
     def _checked(self, name: str, x: Tensor) -> Tensor:
         """`x` as int32, as int64 or in the dtype of the weights."""

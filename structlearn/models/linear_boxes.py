@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,6 +54,8 @@ class LinearBoxes(_LinearBoxModel):
         costs, backend, validate: as in `Boxes`.
     """
 
+    _weight_names = ("weight", "size_weight")
+
     def __init__(
         self,
         num_features: int,
@@ -78,6 +81,19 @@ class LinearBoxes(_LinearBoxModel):
         else:
             cells, shapes = self._score_list(xs)
         return Boxes(cells, size_scores=self._size_scores(cells), shapes=shapes, **self._options())
+
+    def _differences(self, xs: Sequence[Tensor], y_true: Tensor, y: Tensor) -> list[Tensor]:
+        boxes = torch.stack([y_true, y])
+        sums = [
+            x[:, y1:y2, x1:x2].to(self.weight.dtype).sum((1, 2), dtype=torch.float64)
+            for side in boxes.tolist()
+            for x, (x1, y1, x2, y2) in zip(xs, side, strict=True)
+        ]
+        features = [torch.stack(sums).view(2, len(xs), -1)]
+        if self.size_weight is not None:
+            widths, heights = (boxes[..., 2:] - boxes[..., :2]).unbind(-1)
+            features.append(_size_terms(heights, widths, torch.float64))
+        return [plus - minus for plus, minus in features]
 
     def _score_batch(self, features: Tensor, shapes: Tensor | None) -> Tensor:
         rows, _, height, width = features.shape
@@ -109,8 +125,7 @@ class LinearBoxes(_LinearBoxModel):
             scores = cells.new_zeros(cells.shape[1:])
         else:
             dtype = torch.promote_types(self.size_weight.dtype, torch.float32)
-            a, b = torch.broadcast_tensors(heights.to(dtype).log(), widths.to(dtype).log())
-            scores = (torch.stack([a, b, a * a, a * b, b * b], -1) * self.size_weight).sum(-1)
+            scores = (_size_terms(heights, widths, dtype) * self.size_weight).sum(-1)
         if self.min_size is not None:
             scores = scores.where(
                 (heights >= self.min_size[0]) & (widths >= self.min_size[1]), -inf
@@ -156,6 +171,11 @@ class LinearListedBoxes(_LinearBoxModel):
             mask = pad_sequence(listed, batch_first=True)
         return Candidates.of_boxes(scores, boxes, mask=mask, **self._options())
 
+    def _differences(self, xs: Sequence[Any], y_true: Tensor, y: Tensor) -> list[Tensor]:
+        pairs = zip(xs, torch.stack([y_true, y], 1), strict=True)
+        features = torch.stack([x[0][pair].to(self.weight.dtype) for x, pair in pairs])
+        return [features[:, 0] - features[:, 1]]
+
     def _score_one(self, name: str, x: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         if not isinstance(x, (tuple, list)) or len(x) != 2:
             raise InputTypeError(f"{name} must be a pair (features, boxes), got {type(x).__name__}")
@@ -163,6 +183,11 @@ class LinearListedBoxes(_LinearBoxModel):
         check_tensor(f"{name}[1]", boxes, "numbers", features)
         check_shape(f"{name}[1]", boxes, [(features.shape[0], 4)], "features", features)
         return features @ self.weight, boxes
+
+
+def _size_terms(heights: Tensor, widths: Tensor, dtype: torch.dtype) -> Tensor:
+    a, b = torch.broadcast_tensors(heights.to(dtype).log(), widths.to(dtype).log())
+    return torch.stack([a, b, a * a, a * b, b * b], -1)
 
 
 def _check_limits(least: tuple[int, int] | None, most: tuple[int, int] | None) -> None:

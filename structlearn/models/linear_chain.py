@@ -8,9 +8,12 @@ from torch import Tensor
 
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend
+from structlearn.kernels.linear.corpus import Corpus
+from structlearn.kernels.runtime.compiled import Array
 from structlearn.labels.constraints import Constraints
 from structlearn.models.base import LinearModel, zero_weights
 from structlearn.models.packed import Packed, as_features
+from structlearn.models.steps import sequences
 from structlearn.structures.chain import Chain, ChainCosts
 from structlearn.structures.checks import check_shape, check_tensor
 
@@ -29,6 +32,8 @@ class LinearChain(LinearModel):
             nothing for the features that it does not see, but few optimizers accept it.
         costs, backend, validate: passed on to the `Chain`.
     """
+
+    _weight_names = ("weight", "transitions", "start", "end")
 
     def __init__(
         self,
@@ -89,3 +94,19 @@ class LinearChain(LinearModel):
 
     def _pack(self, xs: Sequence[Any]) -> Packed:
         return Packed.of(xs, self.num_features, self.weight)
+
+    def _corpus(self, xs: Sequence[Any], ys: list[Array], known: list[Array]) -> Corpus | None:
+        labels, boundary = self.num_labels, [p for p in (self.start, self.end) if p is not None]
+        shapes = [(self.num_features, labels), (labels, labels), (labels,), (labels,)]
+        found = [p.shape for p in (self.weight, self.transitions, *boundary)]
+        if found not in (shapes, shapes[:2]) or self.backend not in ("auto", "numba"):
+            return None
+        if any(y.ndim != 1 for y in ys):
+            return None
+        chain = self([])
+        chain.argmax()  # checks the costs
+        barriers = self.transitions.new_zeros(labels + 2, labels)
+        if self.constraints:
+            barriers = torch.vstack(self.constraints.apply(barriers[:labels], None, None))
+        rules = barriers, *chain._cost_rule()
+        return sequences(self._pack(xs), ys, known, self.weight, bool(boundary), *rules)

@@ -66,7 +66,12 @@ class Packed(Sequence[Tensor]):
         chosen = np.array(range(len(self))[index])
         if chosen.ndim:
             return self.take(chosen.astype(np.int64))
-        rows = self.take(chosen[None]).rows
+        begin, end = self.bounds[chosen], self.bounds[chosen + 1]
+        return self.rows_at(torch.arange(begin, end, device=self.rows.device))
+
+    def rows_at(self, indices: Tensor) -> Tensor:
+        """The rows at `indices` (B,), as a dense or sparse matrix (B, F)."""
+        rows = self.rows[indices]
         return rows if isinstance(rows, Tensor) else rows.as_tensor(self.num_features)
 
     def take(self, indices: Array) -> "Packed":
@@ -111,10 +116,10 @@ def as_features(x: Any, name: str, dims: int, num_features: int) -> Tensor:
     return tensor
 
 
-def score_vectors(xs: Sequence[Any], weight: Tensor, sparse_grad: bool) -> Tensor:
-    """B dense or sparse vectors (F,), or one matrix (B, F), times `weight` (F, K): (B, K)."""
+def pack_vectors(xs: Sequence[Any], weight: Tensor) -> Packed:
+    """B dense or sparse vectors (F,), or one matrix (B, F), as B rows for `weight` (F, K)."""
     count = len(weight)
     matrices: list[Any] = [xs]
     if not hasattr(xs, "shape"):
         matrices = [as_features(x, f"xs[{i}]", 1, count).unsqueeze(0) for i, x in enumerate(xs)]
-    return Packed.of(matrices, count, weight).times(weight, sparse_grad)
+    return Packed.of(matrices, count, weight)

@@ -1,4 +1,4 @@
-"""Solvers fit any model to  ½‖w‖² + C Σₙ lossₙ,  where w is the model's trainable parameters.
+"""Solvers fit any model to  ½‖w‖² + l1·‖w‖₁ + C Σₙ lossₙ,  where w is its trainable parameters.
 
 The dual solvers (`FrankWolfe`, `CuttingPlane`, `OneSlack`) need a model that is linear in w. They
 minimise the hinge, and prove how close they are to the optimum.

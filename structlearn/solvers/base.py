@@ -17,6 +17,7 @@ from structlearn.models.inference import in_mode
 from structlearn.solvers.result import Check, Result, State
 from structlearn.solvers.shared.checkpoint import Checkpoint
 from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.objective import Bracket, Objective
 from structlearn.solvers.shared.problem import Problem
 from structlearn.structures.checks import check_count
 
@@ -31,7 +32,7 @@ class Run(ABC):
     updates: int | None = None
 
     @abstractmethod
-    def check(self) -> tuple[float, float | None]:
+    def check(self) -> tuple[Bracket, float | None]:
         """Put the current weights in the model. Return their objective, and any lower bound."""
 
     @abstractmethod
@@ -42,7 +43,7 @@ class Run(ABC):
     def state(self) -> State:
         """What `Solver._start` needs to go on from the latest check."""
 
-    def doubt(self, primal: float) -> str | None:
+    def caveat(self, primal: float) -> str | None:
         """Any reason to distrust the final objective. The model holds the kept weights."""
         return None
 
@@ -102,6 +103,18 @@ class Solver(ABC):
     def _identity(self) -> dict[str, Any]:
         """The settings that must be the same for a checkpoint to be resumed."""
 
+    @abstractmethod
+    def _objective(self) -> Objective:
+        """What the solver minimises."""
+
+    def _problem(self, *data: Any) -> Problem:
+        group = getattr(self, "process_group", None)
+        return Problem(self._objective(), *data, batch_size=self.batch_size, process_group=group)
+
+    def _monitor(self, problem: Problem, outer: Monitor | None = None) -> Monitor:
+        watched = self.callback is not None
+        return Monitor(problem, self.max_passes, self.max_seconds, self.seed, watched, outer)
+
     def _tolerance(self) -> float | None:
         """The tolerance that the solver means to reach. Stopping short of it gives a warning."""
         return None
@@ -138,35 +151,34 @@ class Solver(ABC):
             raise InputTypeError(f"warm_start must be the result of a fit, got {warm_start!r:.60}")
         if resume and (checkpoint is None or warm_start is not None):
             raise InputError("resume=True needs a checkpoint, and takes no warm_start")
-        group = getattr(self, "process_group", None)
         with torch.inference_mode(False), torch.no_grad():
-            monitor = Monitor(
-                self.max_passes, self.max_seconds, self.seed, self.callback is not None
-            )
-            problem = Problem(model, xs, ys, sample_weight, self.batch_size, group)
-            with in_mode(model, training=False), monitor.watch(problem, self.progress):
+            problem = self._problem(model, xs, ys, sample_weight)
+            monitor = self._monitor(problem)
+            with in_mode(model, training=False), monitor.watch(self.progress):
                 identity = {"solver": type(self).__name__, **self._identity()}
                 file = None if checkpoint is None else Checkpoint(checkpoint, problem, identity)
                 if file is not None and resume:
                     run = file.resume(monitor, lambda state: self._start(problem, state, True))
                 else:
                     run = self._start(problem, warm_start._state if warm_start else None, False)
-                return self._loop(run, monitor, file)
+                return self._finish(run, monitor, file)
 
-    def _loop(self, run: Run, monitor: Monitor, file: Checkpoint | None) -> Result:
+    def _loop(self, run: Run, monitor: Monitor, file: Checkpoint | None = None) -> bool:
+        """Check and advance until the run is done, or, if this returns True, at a limit."""
+        while True:
+            check = monitor.record(*run.check(), keep_best=run.keeps_best)
+            called_off = monitor.ranks.any(self.callback is not None and bool(self.callback(check)))
+            done = called_off or run.finished or self._stops_at(check)
+            limited = not done and (run.stuck or monitor.at_limit())
+            if file is not None:
+                file.save(monitor, run.state, force=done or limited)
+            if done or limited:
+                return limited
+            run.advance(monitor)
+
+    def _finish(self, run: Run, monitor: Monitor, file: Checkpoint | None) -> Result:
         try:
-            while True:
-                check = monitor.record(*run.check(), keep_best=run.keeps_best)
-                called_off = monitor.ranks.any(
-                    self.callback is not None and bool(self.callback(check))
-                )
-                done = called_off or run.finished or self._stops_at(check)
-                limited = not done and (run.stuck or monitor.at_limit())
-                if file is not None:
-                    file.save(monitor, run.state, force=done or limited)
-                if done or limited:
-                    break
-                run.advance(monitor)
+            limited = self._loop(run, monitor, file)
         except KeyboardInterrupt:
             if len(monitor.history) < 2:  # nothing has been learnt
                 raise
@@ -175,49 +187,97 @@ class Solver(ABC):
         if monitor.interrupted:
             raise TrainingInterrupted(result) if len(monitor.history) > 1 else KeyboardInterrupt
         monitor.write_kept()
-        problem = self._shortfall(result, run.stuck) if limited else run.doubt(result.primal)
+        problem = self._shortfall(result, run.stuck) if limited else self._caveat(run, result)
         if problem is not None:
             warnings.warn(f"{type(self).__name__} {problem}", ConvergenceWarning, stacklevel=3)
         return result
+
+    def _caveat(self, run: Run, result: Result) -> str | None:
+        """What to say of a fit that has ended by itself."""
+        return run.caveat(result.primal)
 
     def _shortfall(self, result: Result, stuck: bool) -> str | None:
         """What to say of a fit that a limit has ended. Without a tolerance, passes are the plan."""
         passes, tolerance = result.history[-1].passes, self._tolerance()
         if result.converged or (tolerance is None and passes >= self.max_passes):
             return None
-        reached = "" if result.gap is None else f" at a duality gap of {result.gap:.3g}"
         goal = f"max_passes={self.max_passes}" if tolerance is None else f"tol={tolerance:g}"
         remedy = "scale the features or use float64" if stuck else "raise max_passes or max_seconds"
         return (
-            f"stopped after {passes} passes{reached}, short of {goal}. The best weights are "
-            f"kept; to go further, {remedy}"
+            f"stopped after {passes} passes{_describe_gap(result)}, short of {goal}. The best "
+            f"weights are kept; to go further, {remedy}"
         )
 
     def _result(self, run: Run, monitor: Monitor, state: State) -> Result:
-        last = monitor.history[-1]
+        history, last = monitor.history, monitor.history[-1]
         converged = run.converged or Solver._stops_at(self, last)
-        state = state | {"weights": as_array(monitor.kept)}
-        moved = last.primal < monitor.history[0].primal if run.keeps_best else last.passes > 0
-        trained = converged or run.finished or moved
+        moved = last.primal != history[0].primal if run.keeps_best else last.passes > 0
         return Result(
-            last.primal, last.dual, converged, monitor.history, run.updates, state, trained
+            last.primal,
+            last.dual,
+            converged,
+            history,
+            run.updates,
+            state | {"weights": as_array(monitor.kept)},
+            trained=converged or run.finished or moved or self._stops_at(last),
+            bound_gap=last.bound_gap,
         )
 
 
+def _describe_gap(result: Result) -> str:
+    if result.gap is None:
+        return ""
+    share = f", of which {result.bound_gap:.3g} is upper_bound's" if result.bound_gap else ""
+    return f" at a duality gap of {result.gap:.3g}{share}"
+
+
 @dataclass(kw_only=True)
-class DualSolver(Solver):
-    """A solver that minimises ½‖w‖² + C Σₙ hingeₙ for a linear model, with a lower bound."""
+class RegularisedSolver(Solver):
+    """A solver that minimises ½‖w‖² + l1·‖w‖₁ + C Σₙ lossₙ, to within `tol`."""
 
     C: float = field(default=1.0, kw_only=False)
+    l1: float = 0.0
     tol: float = 1e-3
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_positive("C", self.C)
+        check_positive("l1", self.l1, or_zero=True)
         check_positive("tol", self.tol, or_zero=True)
 
+    def _objective(self) -> Objective:
+        return Objective(float(self.C), float(self.l1))
+
     def _identity(self) -> dict[str, Any]:
-        return {"C": self.C, "seed": self.seed}
+        return {"C": self.C, "l1": self.l1 or None, "seed": self.seed}
+
+
+@dataclass(kw_only=True)
+class DualSolver(RegularisedSolver):
+    """A solver of the hinge for a linear model, with a lower bound."""
 
     def _tolerance(self) -> float:
         return self.tol
+
+    def _stops_at(self, check: Check) -> bool:
+        return super()._stops_at(check) or self._finds_nothing_new(check)
+
+    def _finds_nothing_new(self, check: Check) -> bool:
+        """Whether the gap is closed over the outputs that an inexact search can find."""
+        if check.bound_gap == 0 or check.dual is None:
+            return False
+        found = check.primal * (1 - (check.bound_gap or 0.0))
+        within_reach = check.bound_gap is not None and check.bound_gap < self.tol
+        return found - check.dual <= self.tol * found * (0.1 if within_reach else 1)
+
+    def _caveat(self, run: Run, result: Result) -> str | None:
+        if (
+            result.certified
+            and not result.converged
+            and self._finds_nothing_new(result.history[-1])
+        ):
+            return (
+                f"stopped{_describe_gap(result)}, since the search finds nothing new. Only a "
+                f"tighter bound or a better search can reach tol={self.tol:g}"
+            )
+        return super()._caveat(run, result)

@@ -11,11 +11,12 @@ from structlearn.errors import InputError
 from structlearn.kernels.runtime.compiled import Array, as_array, kernel
 from structlearn.solvers.result import State
 from structlearn.solvers.shared.problem import Problem
+from structlearn.solvers.shared.weights import dot
 
 _IDLE_ROUNDS = 30  # a plane without weight for this long is dropped
 _MOST_PLANES, _FEWEST_PLANES, _PLANE_BYTES = 1000, 8, 1 << 30
 _FLOAT64_AT_ONCE = 1 << 22
-_MAX_STEPS = 20_000
+_MAX_STEPS, _MAX_TURNS = 20_000, 50
 
 
 class Bundle:
@@ -24,14 +25,14 @@ class Bundle:
     The planes stay on the model's device. Plane 0 is the bound 0, and the weights sum to C.
     """
 
-    def __init__(self, problem: Problem, C: float) -> None:
-        weights, self._ranks = problem.weights, problem.ranks
+    def __init__(self, problem: Problem) -> None:
+        weights, self._ranks, self._objective = problem.weights, problem.ranks, problem.objective
         self._planes = weights.zeros()[None]
         room = _PLANE_BYTES // (weights.size * self._planes.element_size())
         self._limit = min(max(room, _FEWEST_PLANES), _MOST_PLANES)
         self._gram = np.zeros((self._limit, self._limit))
         self._offsets, self._alphas, self._idle = np.zeros((3, self._limit))
-        self._alphas[0], self._count = C, 1
+        self._alphas[0], self._count = self._objective.C, 1
 
     def add(self, plane: Tensor, offset: float) -> None:
         """Add ψ (D,), first making room if the bundle is at its limit."""
@@ -46,15 +47,26 @@ class Bundle:
     def _set(self, slot: int, plane: Tensor, offset: float, alpha: float) -> None:
         self._planes[slot] = plane
         self._offsets[slot], self._alphas[slot], self._idle[slot] = offset, alpha, 0
-        products = torch.stack([block @ block[slot] for block in self._blocks()]).sum(0)
-        # Machines may round differently, but the ranks must solve the very same QP.
-        row = as_array(self._ranks.agree(products))
+        row = self._times(self._planes[slot])
         self._gram[slot, : self._count] = self._gram[: self._count, slot] = row
+
+    def _times(self, vector: Tensor) -> Array:
+        """Each plane times `vector`, (m,). The ranks get the same, as they must solve one QP."""
+        pairs = zip(self._blocks(), vector.double().split(self._width()), strict=True)
+        products = torch.stack([block @ part for block, part in pairs]).sum(0)
+        return as_array(self._ranks.broadcast(products))
+
+    def _sums(self) -> Tensor:
+        """Σ α ψ, in float64."""
+        alphas = torch.tensor(self._alphas[: self._count], device=self._planes.device)
+        return torch.cat([alphas @ block for block in self._blocks()])
+
+    def _width(self) -> int:
+        return max(_FLOAT64_AT_ONCE // self._count, 1)
 
     def _blocks(self) -> Iterator[Tensor]:
         """The planes in float64, some columns at a time."""
-        width = max(_FLOAT64_AT_ONCE // self._count, 1)
-        return (block.double() for block in self._planes[: self._count].split(width, 1))
+        return (block.double() for block in self._planes[: self._count].split(self._width(), 1))
 
     def _remove(self, slot: int) -> None:
         last = self._count = self._count - 1
@@ -74,15 +86,40 @@ class Bundle:
         self._remove(second)
         self._set(first, plane, offset, total)
 
+    def hinge(self, w: Tensor) -> float:
+        """The highest of the bounds at `w`, in the planes' own dtype."""
+        products = as_array(self._planes[: self._count] @ w)
+        return float((self._offsets[: self._count] - products).max())
+
     def solve(self, tolerance: float) -> tuple[Tensor, float]:
-        """Maximise the dual to within `tolerance`. Returns w = Σ α ψ in float64, and the dual."""
+        """Maximise the dual to within `tolerance`. Returns Σ α ψ in float64, and the dual."""
         count = self._count
-        dual = _maximise(self._gram, self._offsets[:count], self._alphas[:count], tolerance)
+        if self._objective.l1:
+            dual = self._maximise_with_l1(self._offsets[:count], self._alphas[:count], tolerance)
+        else:
+            dual = _maximise(self._gram, self._offsets[:count], self._alphas[:count], tolerance)
         self._idle[:count] = np.where(self._alphas[:count] > 0, 0, self._idle[:count] + 1)
         for slot in 1 + np.flatnonzero(self._idle[1:count] > _IDLE_ROUNDS)[::-1]:
             self._remove(slot)
-        alphas = torch.tensor(self._alphas[: self._count], device=self._planes.device)
-        return torch.cat([alphas @ block for block in self._blocks()]), dual
+        return self._sums(), dual
+
+    def _maximise_with_l1(self, offsets: Array, alphas: Array, tolerance: float) -> float:
+        """The dual is the most of α·offsets − ½‖Σ α ψ − u‖² over every u with elements within ±l1.
+
+        For a fixed u that is the plain QP with other offsets, and the best u is Σ α ψ − w. The two
+        are found in turn, with the momentum of Beck and Teboulle (2009).
+        """
+        gram, last = self._gram[: self._count, : self._count], np.zeros(self._count)
+        for turn in range(_MAX_TURNS + 1):
+            w = self._objective.weights_of(self._sums())
+            products = self._times(w)
+            slopes = offsets - products
+            if turn == _MAX_TURNS or alphas @ (slopes.max() - slopes) <= tolerance:
+                break
+            shifts = gram @ alphas - products  # each plane times u
+            ahead, last = shifts + turn / (turn + 3) * (shifts - last), shifts
+            _maximise(self._gram, offsets + ahead, alphas, 0.1 * tolerance)
+        return self._ranks.first(float(alphas @ offsets) - dot(w, w) / 2)
 
     def state(self) -> State:
         """The planes but the first, with their offsets and weights."""
@@ -120,22 +157,22 @@ def _maximise(gram: Array, offsets: Array, alphas: Array, tolerance: float) -> f
         for j in range(count):
             slopes[j] -= alphas[i] * gram[i, j]
     for _ in range(_MAX_STEPS):
-        gainer = np.argmax(slopes)
-        loser, best_gain, step, gap = -1, -inf, 0.0, 0.0
+        toward = np.argmax(slopes)
+        away, best_gain, step, gap = -1, -inf, 0.0, 0.0
         for j in range(count):
-            rise = slopes[gainer] - slopes[j]
+            rise = slopes[toward] - slopes[j]
             if alphas[j] > 0 and rise > 0:
                 gap += alphas[j] * rise
-                curvature = max(gram[gainer, gainer] + gram[j, j] - 2 * gram[gainer, j], 1e-300)
+                curvature = max(gram[toward, toward] + gram[j, j] - 2 * gram[toward, j], 1e-300)
                 if rise * rise / curvature > best_gain:
-                    loser, best_gain, step = j, rise * rise / curvature, rise / curvature
-        if gap <= tolerance or loser < 0:
+                    away, best_gain, step = j, rise * rise / curvature, rise / curvature
+        if gap <= tolerance or away < 0:
             break
-        step = min(step, alphas[loser])
-        alphas[gainer] += step
-        alphas[loser] -= step
+        step = min(step, alphas[away])
+        alphas[toward] += step
+        alphas[away] -= step
         for j in range(count):
-            slopes[j] -= step * (gram[gainer, j] - gram[loser, j])
+            slopes[j] -= step * (gram[toward, j] - gram[away, j])
     value = 0.0
     for j in range(count):
         value += alphas[j] * (offsets[j] + slopes[j]) / 2

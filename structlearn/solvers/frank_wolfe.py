@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from math import inf
 
 from structlearn.solvers.base import DualSolver, Run
-from structlearn.solvers.chain_sets import open_working_sets
 from structlearn.solvers.result import State
+from structlearn.solvers.shared.compiled_sets import open_working_sets
 from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.objective import Bracket
 from structlearn.solvers.shared.problem import Problem
 
 
@@ -14,18 +15,26 @@ from structlearn.solvers.shared.problem import Problem
 class FrankWolfe(DualSolver):
     """Block-coordinate pairwise Frank-Wolfe: usually the fastest dual solver on a CPU.
 
-    It minimises ½‖w‖² + C Σₙ hingeₙ. A pass visits the examples in a random order. For each it
-    finds the most violated output, and moves dual weight to it from the least violated active one
-    (Lacoste-Julien et al., 2013; Osokin et al., 2016). For a `LinearChain` on the CPU the whole
-    pass is compiled.
+        minimise  ½‖w‖² + l1·‖w‖₁ + C Σₙ max_y [F(xₙ, y) + Δ(y*ₙ, y) − F(xₙ, y*ₙ)]
+
+    A pass visits the examples in a random order. For each it finds the most violated output, and
+    moves dual weight to it from the least violated active one (Lacoste-Julien et al., 2013; Osokin
+    et al., 2016).
 
     A check of the true duality gap takes an extra pass, so it is made when the steps suggest that
     `tol` is met, and each time the passes have tripled. With a `callback`, every pass has one.
 
     Args:
         C: the weight of the summed losses.
+        l1: the weight of ‖w‖₁. The larger it is, the more weights are exactly 0.
         tol: stop once (primal - dual) / primal is at most this.
         max_passes, max_seconds, seed, callback, progress, batch_size: see `Solver`.
+
+    >>> import torch, structlearn as sl
+    >>> model, xs, ys = sl.models.MultiClass(3, 3), torch.eye(3), [2, 0, 1]
+    >>> result = sl.solvers.FrankWolfe(C=1.0).fit(model, xs, ys)
+    >>> round(result.primal, 2), result.converged
+    (1.0, True)
     """
 
     def _start(self, problem: Problem, state: State | None, resumed: bool) -> Run:
@@ -35,13 +44,13 @@ class FrankWolfe(DualSolver):
 class _FrankWolfeRun(Run):
     def __init__(self, problem: Problem, solver: FrankWolfe, state: State | None) -> None:
         self._problem, self._tol = problem, solver.tol
-        self._sets = open_working_sets(problem, solver.C, state)
+        self._sets = open_working_sets(problem, state)
         self._estimate = self._true_gap = inf
 
-    def check(self) -> tuple[float, float]:
+    def check(self) -> tuple[Bracket, float]:
         dual = self._sets.settle()
-        primal = self._problem.weights.half_square() + self._sets.grow(inf)
-        self._true_gap = primal - dual
+        primal = self._problem.primal(self._sets.grow(inf))
+        self._true_gap = primal.found - dual
         return primal, dual
 
     def advance(self, monitor: Monitor) -> None:

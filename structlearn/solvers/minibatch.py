@@ -15,40 +15,47 @@ from structlearn.models.inference import in_mode
 from structlearn.solvers.base import Run
 from structlearn.solvers.result import State
 from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.objective import Bracket
 from structlearn.solvers.shared.problem import Problem
 
 _DEFAULT_BATCH_SIZE = 32
 
 
 class MinibatchRun(Run):
-    """See `Gradient`. With `fading_rate`, the learning rate falls linearly from it to 0."""
+    """See `Gradient`. With `fading_rate`, the learning rate falls linearly from it to 0.
+
+    With l1, the optimizer moves a point z, and w is z shrunk towards 0 by a fixed width. What is
+    cut off, scaled to lie within ±l1, stands for the gradient of l1·‖w‖₁. So the noise of a step
+    stays in z, and w has exact zeros under any optimizer (the normal map; Milzarek and Qiu, 2023).
+    """
 
     def __init__(
         self,
         problem: Problem,
-        C: float,
-        loss: str,
         optimizer: Optimizer,
         scheduler: Any,
         fading_rate: float | None,
     ) -> None:
-        self._problem, self._C, self._loss = problem, C, loss
+        self._problem, self._objective = problem, problem.objective
         self._optimizer, self._scheduler, self._fading_rate = optimizer, scheduler, fading_rate
-        self.keeps_best = loss != "perceptron"  # for that loss, w = 0 is the best of all
+        self.keeps_best = self._objective.loss != "perceptron"  # whose best weights are 0
         self._batch_size = problem.batch_size or _DEFAULT_BATCH_SIZE
         self._steps = problem.ranks.largest(-(-len(problem) // self._batch_size))
         self._primals: list[float] = []  # after each pass, as the scheduler has seen them
         self._scheduler_is_due = False
         # With sparse gradients, how many steps of this pass each row's decay has covered.
         self._decayed: dict[Tensor, Tensor] = {}
+        self._width = float(optimizer.defaults.get("lr") or 1.0)
+        shrunk = problem.weights.parameters if self._objective.l1 else []
+        self._cut_off = {parameter: self._width * parameter.sign() for parameter in shrunk}
 
-    def check(self) -> tuple[float, None]:
+    def check(self) -> tuple[Bracket, None]:
         problem = self._problem
         for buffer in problem.model.buffers():  # each rank kept statistics of its own shard
-            problem.ranks.agree(buffer)
-        primal = problem.weights.half_square() + self._C * problem.total_loss(self._loss)
+            problem.ranks.broadcast(buffer)
+        primal = problem.primal(problem.total_loss())
         if self._scheduler_is_due:
-            self._schedule(primal)
+            self._schedule(primal.found)
         return primal, None
 
     def _schedule(self, primal: float) -> None:
@@ -88,15 +95,20 @@ class MinibatchRun(Run):
         with problem.ranks.together(), torch.enable_grad():
             if indices is not None:  # otherwise this rank's shard has run out
                 batch = problem.batch(indices)
-                value = problem.losses(batch, self._loss).double() @ batch.sample_weight
+                value = problem.losses(batch, bounded=False)[0].double() @ batch.sample_weight
                 if value.requires_grad:
                     (value * (self._steps / problem.total_weight)).backward(inputs=parameters)
         if problem.ranks.group is not None:
             self._add_over_ranks()
-        for parameter in parameters:
-            parameter.grad = self._with_decay(parameter, step)
+        moving = {parameter: self._add_decay(parameter, step) for parameter in parameters}
+        for parameter, cut_off in self._cut_off.items():
+            parameter[moving[parameter]] += cut_off[moving[parameter]]
         with torch.sparse.check_sparse_tensor_invariants(False):  # or Adagrad warns about them
             self._optimizer.step()
+        for parameter, cut_off in self._cut_off.items():
+            rows = moving[parameter]
+            cut_off[rows] = parameter[rows].clamp(-self._width, self._width)
+            parameter[rows] -= cut_off[rows]
 
     def _add_over_ranks(self) -> None:
         weights = self._problem.weights
@@ -112,15 +124,22 @@ class MinibatchRun(Run):
         ):
             parameter.grad = (part.to_sparse(1) if anywhere else part).to(parameter.dtype)
 
-    def _with_decay(self, parameter: Tensor, step: int) -> Tensor:
-        """The parameter's gradient, with that of ½‖w‖² / (C·n) added."""
-        gradient, decay = parameter.grad, 1 / (self._C * self._problem.total_weight)
+    def _pull(self, parameter: Tensor, rows: Any) -> Tensor:
+        """The regulariser's gradient at some of the parameter's `rows`."""
+        if parameter not in self._cut_off:
+            return parameter[rows]
+        return parameter[rows] + self._objective.l1 / self._width * self._cut_off[parameter][rows]
+
+    def _add_decay(self, parameter: Tensor, step: int) -> Any:
+        """Add the regulariser's gradient, over C·n. Returns the index of the rows that have one."""
+        gradient, decay = parameter.grad, 1 / (self._objective.C * self._problem.total_weight)
         if gradient is None:
             gradient = torch.zeros_like(parameter)
             sparse = parameter in self._decayed or isinstance(self._optimizer, SparseAdam)
             gradient = gradient.to_sparse(1) if sparse else gradient
         if not gradient.is_sparse:
-            return gradient.add_(parameter, alpha=decay)
+            parameter.grad = gradient.add_(self._pull(parameter, ...), alpha=decay)
+            return ...
         gradient = gradient.coalesce()
         if parameter not in self._decayed:
             self._decayed[parameter] = parameter.new_zeros(
@@ -129,14 +148,15 @@ class MinibatchRun(Run):
         covered = self._decayed[parameter]
         # The last step of a pass brings every row up to date.
         index = gradient.indices() if step < self._steps else (covered >= 0).nonzero().T
-        rows = parameter[tuple(index)]
+        rows = self._pull(parameter, tuple(index))
         missed = (step - covered[tuple(index)]).view(-1, *[1] * (rows.dim() - 1))
         covered[tuple(index)] = step
         values = (decay * missed * rows).to(parameter.dtype)
         owed = torch.sparse_coo_tensor(
             index, values, parameter.shape, check_invariants=False, is_coalesced=True
         )
-        return gradient + owed
+        parameter.grad = gradient + owed
+        return tuple(index)
 
     def state(self) -> State:
         state = {"last": as_array(self._problem.weights.read()), "primals": np.array(self._primals)}

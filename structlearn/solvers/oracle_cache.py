@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from structlearn.padding import pad
-from structlearn.solvers.shared.problem import Problem
+from structlearn.solvers.shared.problem import Batch, Problem
 from structlearn.structures.base import Structure
 
 _Remembered = tuple[Tensor, Tensor]  # a batch's outputs (B, ...) and their costs (B,)
@@ -18,24 +18,20 @@ class OracleCache:
 
     def __init__(self, problem: Problem, size: int) -> None:
         self._problem = problem
-        self._recent: list[deque[_Remembered]] = [deque(maxlen=size) for _ in problem.batches]
+        self._recent: dict[int, deque[_Remembered]] = {
+            id(batch): deque(maxlen=size) for batch in problem.batches
+        }
 
-    def total_loss(self, search: bool, gradient: Tensor) -> float:
-        """As `Problem.total_loss` for the hinge; without `search`, over the remembered outputs."""
-        problem, total = self._problem, 0.0
-        gradient.zero_()
-        with problem.ranks.together(), torch.enable_grad():
-            for batch, recent in zip(problem.batches, self._recent, strict=True):
-                if search:
-                    rivals, violations, costs = problem.search(batch)
-                    recent.append((rivals, costs))
-                else:
-                    violations = problem.ask(batch, partial(_most_violated, recent))
-                value = violations.clamp(min=0).double() @ batch.sample_weight
-                total += value.item()
-                problem.weights.add_gradient(value, gradient)
-        problem.ranks.add(gradient)
-        return problem.ranks.total(total)[0]
+    def search(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """As `Problem.losses` for the hinge, and remembers the outputs."""
+        found = self._problem.search(batch, bounded=True)
+        self._recent[id(batch)].append((found.outputs, found.costs.nan_to_num(posinf=0)))
+        return found.violations.clamp(min=0), found.ceilings
+
+    def recall(self, batch: Batch) -> tuple[Tensor, None]:
+        """The hinge (B,) over the remembered outputs."""
+        violations = self._problem.query(batch, partial(_most_violated, self._recent[id(batch)]))
+        return violations.clamp(min=0), None
 
 
 def _most_violated(recent: deque[_Remembered], s: Structure, y_true: Tensor) -> Tensor:

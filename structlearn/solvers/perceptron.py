@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from structlearn.kernels.linear.primal import perceptron_pass, search_all
 from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.solvers.base import Run, Solver, saved_vector
-from structlearn.solvers.chain_sets import as_corpus, in_pieces, search_all
-from structlearn.solvers.numba_chain import perceptron_pass
 from structlearn.solvers.result import State
+from structlearn.solvers.shared.compiled_sets import in_pieces
+from structlearn.solvers.shared.differences import Differences
 from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.objective import Bracket, Objective
 from structlearn.solvers.shared.problem import Problem
 
 _MAX_DOUBLINGS = 16
@@ -28,6 +30,12 @@ class Perceptron(Solver):
         average: leave in the model the mean of w over all visits, which generalises better. After
             a clean pass, the mean goes on over more such passes until it has no loss either.
         max_passes, max_seconds, seed, callback, progress, batch_size: see `Solver`.
+
+    >>> import torch, structlearn as sl
+    >>> model, xs, ys = sl.models.MultiClass(3, 3), torch.eye(3), [2, 0, 1]
+    >>> result = sl.solvers.Perceptron().fit(model, xs, ys)
+    >>> result.converged, [int(y) for y in sl.predict(model, xs)]
+    (True, [2, 0, 1])
     """
 
     max_passes: int = 10
@@ -35,6 +43,9 @@ class Perceptron(Solver):
 
     def _start(self, problem: Problem, state: State | None, resumed: bool) -> Run:
         return _PerceptronRun(problem, self.average, state, resumed)
+
+    def _objective(self) -> Objective:
+        return Objective(loss="perceptron")
 
     def _identity(self) -> dict[str, Any]:
         return {"average": self.average, "seed": self.seed}
@@ -48,7 +59,8 @@ class _PerceptronRun(Run):
     updates: int
 
     def __init__(self, problem: Problem, average: bool, state: State | None, resumed: bool) -> None:
-        self._problem, self._corpus = problem, as_corpus(problem)
+        self._problem, self._corpus = problem, problem.corpus()
+        self._differences = Differences(problem)
         self._w = as_array(problem.weights.read())
         self._lag = np.zeros(len(self._w) if average else 0, self._w.dtype)
         self._visits = self.updates = 0
@@ -59,15 +71,15 @@ class _PerceptronRun(Run):
             self._visits, self.updates, clean = map(int, saved_vector(state, "counts", 3))
             self.converged = self.finished = bool(clean)
 
-    def check(self) -> tuple[float, None]:
+    def check(self) -> tuple[Bracket, None]:
         loss = self._loss()
         for _ in range(_MAX_DOUBLINGS if self.converged and len(self._lag) else 0):
-            if loss > 0:  # further passes would be clean too, so they need only be counted
+            if loss.found > 0:  # further passes would be clean too, so they need only be counted
                 self._visits *= 2
                 loss = self._loss()
         return loss, None
 
-    def _loss(self) -> float:
+    def _loss(self) -> Bracket:
         """Put the weights, or their mean, in the model, and return their summed loss."""
         problem, w = self._problem, self._w
         if len(self._lag) and self._visits:
@@ -75,9 +87,9 @@ class _PerceptronRun(Run):
             w += self._w
         problem.weights.write(torch.from_numpy(w))
         if self._corpus is None or not np.isfinite(w).all():
-            return problem.total_loss("perceptron")
-        leads = search_all(self._corpus, w, with_cost=False)[1]
-        return float((leads.clip(min=0) * problem.sample_weight).sum())
+            return problem.total_loss()
+        violations = search_all(self._corpus, w, with_cost=False)[1]
+        return Bracket(float((violations.clip(min=0) * problem.sample_weight).sum()))
 
     def advance(self, monitor: Monitor) -> None:
         problem, before = self._problem, self.updates
@@ -99,14 +111,17 @@ class _PerceptronRun(Run):
 
     def _visit(self, example: Array) -> bool:
         """Update on one example, given as an array (1,). Returns whether it was a mistake."""
-        problem, batch, index = self._problem, self._problem.batch(example), int(example[0])
-        guess = problem.own_output(index, problem.search(batch, with_cost=False)[0][0])
-        if torch.equal(guess, batch.y[0]):
+        problem, index = self._problem, example[0]
+        found = problem.search(problem.batch(example))
+        outputs, violation = problem.unstack(example, found.outputs), found.violations.item()
+        # An update helps only where the output beats the true one (Huang et al., 2012).
+        if np.array_equal(outputs[0], problem.ys[index]) or violation < -found.rounding.item():
             return False
-        indices, values, violation = problem.constraint(index, guess)
-        if len(indices) == 0 and violation <= 0:  # it differs only where nothing is read
+        psi = self._differences.find(example, outputs)
+        if len(psi.indices) == 0 and violation <= 0:  # it differs only where nothing is read
             return False
-        change = problem.sample_weight[index] * values
+        indices, places = np.unique(psi.indices, return_inverse=True)
+        change = problem.sample_weight[index] * np.bincount(places, psi.values)
         self._w[indices] += change
         if len(self._lag):
             self._lag[indices] += self._visits * change

@@ -16,12 +16,26 @@ State = dict[str, Array]
 """All that a run needs to go on, for a warm start or a checkpoint."""
 
 
-def _gap(primal: float, dual: float | None) -> float | None:
-    return None if dual is None else (primal - dual) / primal if primal > 0 else 0.0
+class _Bounds:
+    primal: float
+    dual: float | None
+    bound_gap: float | None
+
+    @property
+    def certified(self) -> bool:
+        """Whether `primal` is a true upper bound: every search was exact, or had a bound."""
+        return self.bound_gap is not None
+
+    @property
+    def gap(self) -> float | None:
+        """(primal - dual) / primal, or None unless both are proved."""
+        if self.dual is None or not self.certified:
+            return None
+        return (self.primal - self.dual) / self.primal if self.primal > 0 else 0.0
 
 
 @dataclass(frozen=True)
-class Check:
+class Check(_Bounds):
     """One row of a history. Its fields can also be read by name, as `row["primal"]`.
 
     Attributes:
@@ -29,17 +43,14 @@ class Check:
         seconds: since the fit began, without the time that Numba took to compile.
         primal: the objective of the weights that the fit would keep if it stopped here.
         dual: the best lower bound on the optimum so far, if the solver has one.
+        bound_gap, certified, gap: as in `Result`.
     """
 
     passes: int
     seconds: float
     primal: float
     dual: float | None
-
-    @property
-    def gap(self) -> float | None:
-        """(primal - dual) / primal."""
-        return _gap(self.primal, self.dual)
+    bound_gap: float | None = 0.0
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name)
@@ -49,6 +60,7 @@ class WorkingSet(NamedTuple):
     """One example's constraints. Those of positive weight are its support vectors.
 
     The weights α (M,) sum to at most C, and w = Σ α (φ(x, y*) − φ(x, y)) over all examples.
+    With `l1`, each element of that sum is then moved towards 0 by up to `l1`.
     """
 
     outputs: list[Tensor]
@@ -56,16 +68,19 @@ class WorkingSet(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
+class Result(_Bounds):
     """How a fit ended. Pass it as `warm_start` to go on from there.
 
     Attributes:
         primal: the objective of the weights left in the model, from a fresh pass over the data.
+            With an inexact search it comes from `upper_bound`, and without that it may be too low.
         dual: a lower bound on the optimum, or None if the solver has none.
-        converged: whether (primal - dual) / primal ≤ tol, or the solver's own rule without a dual.
+        converged: whether `gap` ≤ tol, or the solver's own rule if it has no dual.
         history: a row per check. The first is the starting point.
         updates: how many times `Perceptron` changed the weights; None for other solvers.
         trained: False if a limit ended the fit before any step had bettered the starting weights.
+        bound_gap: the part of `gap` that lies between what an inexact search found and its
+            `upper_bound`. It is 0 for exact searches, and None if the result is not `certified`.
     """
 
     primal: float
@@ -75,11 +90,7 @@ class Result:
     updates: int | None = None
     _state: State = field(default_factory=dict, repr=False)
     trained: bool = True
-
-    @property
-    def gap(self) -> float | None:
-        """(primal - dual) / primal."""
-        return _gap(self.primal, self.dual)
+    bound_gap: float | None = 0.0
 
     @cached_property
     def working_sets(self) -> list[WorkingSet] | None:

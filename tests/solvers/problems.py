@@ -18,6 +18,9 @@ DUAL_SOLVERS = [sl.solvers.FrankWolfe, sl.solvers.CuttingPlane, sl.solvers.OneSl
 class PlainChain(sl.models.LinearChain):
     """The same model, which solvers can reach only through its public methods."""
 
+    def forward(self, xs):
+        return super().forward(xs)
+
 
 class Ranker(nn.Module):
     def __init__(self, dim):
@@ -100,7 +103,7 @@ class Small:
                     rows.append(((features[0] - features[1]).numpy(), offset))
             yield rows
 
-    def optimum(self, C, sample_weight=None):
+    def optimum(self, C, sample_weight=None, l1=0.0):
         """The objective and w of the QP with every constraint written out."""
         rows = [(n, *row) for n, rows in enumerate(self.constraints()) for row in rows]
         owners, psi, offsets = map(np.array, zip(*rows, strict=True))
@@ -108,21 +111,27 @@ class Small:
         weights = np.ones(count) if sample_weight is None else np.asarray(sample_weight)
         settings = clarabel.DefaultSettings()
         settings.verbose = False
+        # The variables are w, the slacks, and t ≥ |w|.
+        eye, gap = np.eye(dim), np.zeros((dim, count))
+        above = np.block(
+            [[psi, np.eye(count)[owners], np.zeros_like(psi)], [eye, gap, eye], [-eye, gap, eye]]
+        )
         solution = clarabel.DefaultSolver(
-            scipy.sparse.diags([1.0] * dim + [0.0] * count, format="csc"),
-            np.concatenate([np.zeros(dim), C * weights]),
-            scipy.sparse.csc_matrix(-np.hstack([psi, np.eye(count)[owners]])),
-            -offsets,
-            [clarabel.NonnegativeConeT(len(offsets))],
+            scipy.sparse.diags([1.0] * dim + [0.0] * (count + dim), format="csc"),
+            np.concatenate([np.zeros(dim), C * weights, np.full(dim, l1)]),
+            scipy.sparse.csc_matrix(-above),
+            np.concatenate([-offsets, np.zeros(2 * dim)]),
+            [clarabel.NonnegativeConeT(len(above))],
             settings,
         ).solve()
         return solution.obj_val, np.array(solution.x[:dim])
 
-    def objective(self, model, C, loss=sl.hinge_loss):
+    def objective(self, model, C, loss=sl.hinge_loss, l1=0.0):
         losses = [
             loss(model([x]), sl.pad([y])).item() for x, y in zip(self.xs, self.ys, strict=True)
         ]
-        return flat(model).square().sum().item() / 2 + C * sum(losses)
+        w = flat(model)
+        return (w @ w / 2 + l1 * w.abs().sum()).item() + C * sum(losses)
 
 
 def flat(model):

@@ -71,7 +71,8 @@ def test_bad_sample_weights(solver, weights):
 
 @pytest.mark.parametrize("kind", [FrankWolfe, CuttingPlane, OneSlack, Gradient])
 @pytest.mark.parametrize(
-    "setting", [{"C": 0}, {"C": -1}, {"C": 1e39}, {"C": nan}, {"tol": -1}, {"max_passes": 0}]
+    "setting",
+    [{"C": 0}, {"C": -1}, {"C": 1e39}, {"C": nan}, {"l1": -1}, {"tol": -1}, {"max_passes": 0}],
 )
 def test_bad_settings(kind, setting):
     with pytest.raises(ValueError, match=f"^{next(iter(setting))} must be"):

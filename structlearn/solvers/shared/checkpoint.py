@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from math import isnan
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,6 +46,8 @@ class Checkpoint:
             "kept": as_array(monitor.kept),
             "fingerprint": self._fingerprint,
         }
+        if any(row.bound_gap != 0 for row in monitor.history):
+            arrays["bound_gaps"] = np.array([row.bound_gap for row in monitor.history], np.float64)
         details = {"settings": self._settings, "has_dual": monitor.history[-1].dual is not None}
         write_model_file(self._path, _KIND, _VERSION, arrays, details)
         self._due = began + (1 + _WORK_PER_SAVE) * (time.perf_counter() - began)
@@ -59,7 +62,7 @@ class Checkpoint:
                 raise FileFormatError(self._path, problem)
         if not self._problem.matches(file.array("fingerprint", np.float64, (None, None))):
             raise FileFormatError(self._path, "the checkpoint was made with other data or costs")
-        kept = file.array("kept", as_array(weights.zeros()[:0]).dtype, (weights.size,))
+        kept = file.array("kept", weights.array_dtype, (weights.size,))
         rows, has_dual = file.array("history", np.float64, (None, 4)), file.detail("has_dual", bool)
         file.require(len(rows), "its history is empty")
         state = {
@@ -69,6 +72,11 @@ class Checkpoint:
             run = start(state)
         except (InputError, KeyError) as error:
             raise FileFormatError(self._path, f"the solver's state is damaged: {error}") from None
-        history = [Check(int(a), b, c, d if has_dual else None) for a, b, c, d in rows.tolist()]
+        inexact = "bound_gaps" in file.arrays
+        gaps = file.array("bound_gaps", np.float64, (len(rows),)) if inexact else 0 * rows[:, 0]
+        history = [
+            Check(int(a), b, c, d if has_dual else None, None if isnan(gap) else gap)
+            for a, b, c, d, gap in np.column_stack([rows, gaps]).tolist()
+        ]
         monitor.restore(history, torch.from_numpy(kept).to(weights.device))
         return run

@@ -1,11 +1,10 @@
 """Keeps a fit's history, its best weights, its limits and its progress bar."""
 
-import signal
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from math import inf
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +12,15 @@ from numba.core import event
 from torch import Tensor
 
 from structlearn.errors import InputError
+from structlearn.io.signals import on_interrupt
 from structlearn.optional import progress_bar
 from structlearn.solvers.result import Check
-from structlearn.solvers.shared.problem import Problem
+from structlearn.solvers.shared.objective import Bracket
+from structlearn.solvers.shared.problem import NOT_EXACT, Problem
 
 
 class Monitor:
-    """What a run may ask about the fit that it is part of.
+    """What a run may ask about the fit that it is part of. That may be part of an `outer` fit.
 
     Attributes:
         passes: training passes so far.
@@ -31,12 +32,21 @@ class Monitor:
     kept: Tensor
 
     def __init__(
-        self, max_passes: int, max_seconds: float | None, seed: int, watched: bool
+        self,
+        problem: Problem,
+        max_passes: int,
+        max_seconds: float | None,
+        seed: int,
+        watched: bool,
+        outer: "Monitor | None" = None,
     ) -> None:
         self.max_passes, self.watched, self._seed = max_passes, watched, int(seed)
+        self.ranks, self._weights, self._outer = problem.ranks, problem.weights, outer
         self.passes, self.interrupted = 0, False
         self.history: list[Check] = []
-        self._compiling = event.TimingListener()
+        self._buffers = list(problem.model.buffers())
+        self._bar: Any = None
+        self._compiling: Any = event.TimingListener() if outer is None else outer._compiling
         self._began, self._deadline = self._now(), inf
         self._max_seconds = inf if max_seconds is None else max_seconds
 
@@ -45,23 +55,19 @@ class Monitor:
         return time.perf_counter() - (self._compiling.duration if self._compiling.done else 0.0)
 
     @contextmanager
-    def watch(self, problem: Problem, progress: bool) -> Iterator[None]:
+    def watch(self, progress: bool) -> Iterator[None]:
         """Show progress, and however the block ends, leave the kept weights in the model.
 
         If it fails before any training, the model gets back the weights that it came with.
         """
-        self.ranks, self._weights = problem.ranks, problem.weights
         original = self._weights.saved()
-        self._buffers = list(problem.model.buffers())
         self._kept_buffers = [buffer.clone() for buffer in self._buffers]
-        shown = progress and self.ranks.rank == 0
-        self._bar = (
-            progress_bar(unit=" passes", desc="training", mininterval=0.3) if shown else None
-        )
+        if progress and self.ranks.rank == 0:
+            self._bar = progress_bar(unit=" passes", desc="training", mininterval=0.3)
         failed = False
         try:
             with (
-                self._ending_on_ctrl_c(),
+                on_interrupt(self._end_soon) if self.ranks.group is None else nullcontext(),
                 event.install_listener("numba:compiler_lock", self._compiling),
             ):
                 yield
@@ -76,27 +82,14 @@ class Monitor:
             if self._bar is not None:
                 self._bar.close()
 
-    @contextmanager
-    def _ending_on_ctrl_c(self) -> Iterator[None]:
+    def _end_soon(self) -> None:
         """Let Ctrl-C act as the time limit does, so that the last steps are checked and saved.
 
         A second one raises at once, and so does the first if no step has been taken.
         """
-        ours = threading.current_thread() is threading.main_thread() and self.ranks.group is None
-        if not ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            yield
-            return
-
-        def end_soon(*_: object) -> None:
-            if self.interrupted or not self.history:
-                raise KeyboardInterrupt
-            self.interrupted, self._deadline = True, -inf
-
-        signal.signal(signal.SIGINT, end_soon)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self.interrupted or not self.history:
+            raise KeyboardInterrupt
+        self.interrupted, self._deadline = True, -inf
 
     def random(self) -> np.random.Generator:
         """This pass's random numbers, which a resumed fit draws again."""
@@ -110,6 +103,8 @@ class Monitor:
 
     def out_of_time(self) -> bool:
         """Whether `max_seconds` have passed on some rank."""
+        if self._outer is not None and self._outer.out_of_time():
+            return True
         return self._deadline < inf and self.ranks.any(self._now() >= self._deadline)
 
     def at_limit(self) -> bool:
@@ -125,24 +120,26 @@ class Monitor:
         self.history, self.kept, self.passes = history, kept, history[-1].passes
         self._began -= history[-1].seconds
 
-    def record(self, primal: float, dual: float | None, keep_best: bool) -> Check:
-        """Add a row for the weights now in the model, and keep them if they are the best."""
+    def record(self, value: Bracket, dual: float | None, keep_best: bool) -> Check:
+        """Add a row for the weights in the model. Keep them, unless they are proved worse."""
         last = self.history[-1] if self.history else None
-        if last is None or primal <= last.primal or not keep_best:
+        if last is not None and keep_best and last.certified and last.primal < value.found:
+            primal, bound_gap = last.primal, last.bound_gap
+        else:
             self.kept = self._weights.read(self.kept if last else None)
             self._kept_buffers = [buffer.clone() for buffer in self._buffers]
-        else:
-            primal = last.primal
+            primal, bound_gap = value.found, None
+            if value.excess < inf:
+                primal += value.excess
+                bound_gap = value.excess / primal if value.excess else 0.0
         if dual is not None:
             dual = max(dual, last.dual if last and last.dual is not None else -inf)
+            if bound_gap is None:  # the search has missed outputs that the dual knows
+                primal = max(primal, dual)
             if dual > primal * (1 + 1e-4) + 1e-12:
-                raise InputError(
-                    f"the lower bound {dual:.6g} is above the objective {primal:.6g}, so "
-                    "loss_augmented_argmax is not exact; or the model is not linear in its weights "
-                    "and needs solvers.Gradient; or its scores need float64"
-                )
+                raise contradiction(dual, primal)
             dual = min(float(dual), float(primal))  # they may cross by rounding at the optimum
-        check = Check(self.passes, self._now() - self._began, float(primal), dual)
+        check = Check(self.passes, self._now() - self._began, float(primal), dual, bound_gap)
         self.history.append(check)
         if self._deadline == inf:  # the first check has compiled any CUDA kernels too
             self._deadline = self._now() + self._max_seconds
@@ -150,3 +147,12 @@ class Monitor:
             gap = "" if check.gap is None else f", gap {check.gap:.2%}"
             self._bar.set_postfix_str(f"objective {primal:.6g}{gap}", refresh=False)
         return check
+
+
+def contradiction(lower: float, primal: float) -> InputError:
+    """The error for an objective that lies below what the constraints so far prove."""
+    return InputError(
+        f"the lower bound {lower:.6g} is above the objective {primal:.6g}, so "
+        "loss_augmented_argmax is not exact, or upper_bound is too low; or the model is not linear "
+        f"in its weights and needs solvers.Gradient; or its scores need float64. {NOT_EXACT}"
+    )

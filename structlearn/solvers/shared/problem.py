@@ -3,28 +3,29 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from math import inf
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from structlearn.errors import InputError, StructlearnError
+from structlearn.errors import InputError, NotSupportedError, StructlearnError
+from structlearn.kernels.linear.corpus import Corpus
 from structlearn.kernels.runtime.compiled import Array, as_array
-from structlearn.losses import crf_loss, hinge_loss, perceptron_loss
+from structlearn.losses import hinge_loss
 from structlearn.models.inference import Inputs, by_position, run_model
 from structlearn.models.packed import Packed
-from structlearn.padding import as_output, pad, trim
+from structlearn.models.steps import OffersSteps, offers_steps
+from structlearn.padding import PAD, as_output, pad
+from structlearn.solvers.shared.objective import Bracket, Objective
 from structlearn.solvers.shared.ranks import Ranks
-from structlearn.solvers.weights import Weights
+from structlearn.solvers.shared.weights import Weights
 from structlearn.structures.base import Structure
 
-LOSSES: dict[str, Callable[..., Tensor]] = {
-    "hinge": hinge_loss,
-    "crf": crf_loss,
-    "perceptron": perceptron_loss,
-}
 _Answer = TypeVar("_Answer")
+_ROUNDING = 1e-4  # of a score, at the most
+NOT_EXACT = "If the search is approximate, set exact = False on the structure"
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,26 @@ class Batch:
     xs: Any = None  # kept only where putting the inputs together takes work
 
 
+class Found(NamedTuple):
+    """What a search of B examples gives. All but the outputs are (B,)."""
+
+    outputs: Tensor
+    violations: Tensor  # differentiable. Below 0 where an inexact search lost to the true output
+    costs: Tensor
+    ceilings: Tensor  # that no violation exceeds; `inf` if unknown
+    rounding: Tensor  # by how much these may be off
+
+
 class Problem:
-    """The n examples of this rank. Every error that it raises names the example at fault."""
+    """The n examples of this rank. Every error that it raises names the example at fault.
+
+    Attributes:
+        steps: the model, if it offers the solvers steps of its own.
+    """
 
     def __init__(
         self,
+        objective: Objective,
         model: nn.Module,
         xs: Sequence[Any],
         ys: Sequence[Any],
@@ -49,17 +65,19 @@ class Problem:
         batch_size: int | None,
         process_group: Any,
     ) -> None:
-        self.model, self.batch_size = model, batch_size
+        self.objective, self.model, self.batch_size = objective, model, batch_size
         self.device = Inputs(model, []).device
+        self.steps = model if isinstance(model, OffersSteps) and offers_steps(model) else None
         self.ranks = Ranks(process_group, self.device)
         with self.ranks.together():
             self.weights, self.inputs = Weights(model), Inputs(model, xs)
-            self.ys = [
-                as_output(y, f"ys[{index}]") for index, y in enumerate(by_position(ys, "ys"))
-            ]
+            outputs = enumerate(by_position(ys, "ys"))
+            self.ys = [as_output(y, f"ys[{index}]").numpy(force=True) for index, y in outputs]
             if len(self.inputs) != len(self.ys):
                 raise InputError(f"xs has {len(self.inputs)} examples, but ys has {len(self.ys)}")
             self.sample_weight = _checked_weights(sample_weight, len(self.ys))
+        self.known = self.ys  # with -100 for any part that a solver has filled in
+        self.lengths = np.array([len(y) if y.ndim else 1 for y in self.ys], np.int64)
         self._length_checked = np.zeros(len(self), bool)
         self.count, self.total_weight = self.ranks.total(len(self), self.sample_weight.sum())
         if self.count == 0:
@@ -70,10 +88,9 @@ class Problem:
     def __len__(self) -> int:
         return len(self.ys)
 
-    @cached_property
-    def lengths(self) -> Array:
-        """The length of each true output, (n,)."""
-        return np.array([y.shape[0] if y.dim() else 1 for y in self.ys], np.int64)
+    def corpus(self) -> Corpus | None:
+        """The examples for the compiled passes, if the model offers those."""
+        return self.steps and self.steps._corpus(self.inputs.xs, self.ys, self.known)
 
     @cached_property
     def batches(self) -> list[Batch]:
@@ -82,7 +99,7 @@ class Problem:
 
     def batch(self, indices: Array) -> Batch:
         """The examples at `indices`."""
-        y = pad([self.ys[index] for index in indices.tolist()]).to(self.device)
+        y = self.stack([self.ys[index] for index in indices.tolist()])
         weights = torch.from_numpy(self.sample_weight[indices]).to(self.device)
         packed = isinstance(self.inputs.xs, Packed)
         return Batch(indices, y, weights, self.inputs.take(indices) if packed else None)
@@ -94,11 +111,33 @@ class Problem:
         for begin in random.permutation(range(0, len(order), size)):
             yield order[begin : begin + size]
 
-    def ask(self, batch: Batch, question: Callable[[Structure, Tensor], _Answer]) -> _Answer:
+    def stack(self, outputs: list[Array]) -> Tensor:
+        """`pad(outputs)` on the model's device. Outputs of one shape need no call each."""
+        if len({y.shape for y in outputs}) == 1:
+            return torch.from_numpy(np.array(outputs)).to(self.device)
+        return pad(map(torch.from_numpy, outputs)).to(self.device)
+
+    def unstack(self, indices: Array, y: Tensor) -> list[Array]:
+        """The rows of `y`, each cut to the shape that its example in `indices` has alone."""
+        rows = as_array(y)
+        if y.dim() == 1:
+            return [np.array(row) for row in rows]
+        used = (rows != PAD).any(tuple(range(2, y.dim()))) * np.arange(1, y.shape[1] + 1)
+        sizes = np.maximum(used.max(1, initial=0), self.lengths[indices])
+        return [row[:size] for row, size in zip(rows, sizes.tolist(), strict=True)]
+
+    def take(self, batch: Batch) -> Any:
+        """The batch's inputs, as the model takes them."""
+        return self.inputs.take(batch.indices) if batch.xs is None else batch.xs
+
+    def structure(self, batch: Batch) -> Structure:
+        """The batch's scores at the model's weights."""
+        return run_model(self.model, self.take(batch))
+
+    def query(self, batch: Batch, question: Callable[[Structure, Tensor], _Answer]) -> _Answer:
         """`question(structure, y_true)` at the model's weights."""
         try:
-            xs = self.inputs.take(batch.indices) if batch.xs is None else batch.xs
-            structure = run_model(self.model, xs)
+            structure = self.structure(batch)
             answer = question(structure, batch.y)
             self._check_lengths(batch, structure)
             return answer
@@ -107,92 +146,137 @@ class Problem:
                 error.args = (f"example {batch.indices[0]}: {error}", *error.args[1:])
                 raise
             failure = error
-        for index in batch.indices:  # the example at fault fails alone too
-            self.ask(self.batch(index[None]), lambda s, y: (s.score(y), hinge_loss(s, y)))
+        self._try_alone(batch.indices)  # the example at fault fails alone too
         raise failure
+
+    def _try_alone(self, indices: Array) -> None:
+        for index in indices:
+            self.query(self.batch(index[None]), self.objective.losses)
 
     def _check_lengths(self, batch: Batch, structure: Structure) -> None:
         """Refuse a y that is too long for its x, which a batch's padding would hide."""
         if batch.y.dim() > 1 and len(batch.y) > 1 and not self._length_checked[batch.indices].all():
             self._length_checked[batch.indices] = True
             read = np.array([y.shape[0] if y.dim() else 1 for y in structure.unbatch(batch.y)])
-            for index in batch.indices[read != self.lengths[batch.indices]]:
-                self.ask(self.batch(index[None]), lambda s, y: s.score(y))
+            self._try_alone(batch.indices[read != self.lengths[batch.indices]])
 
-    def losses(self, batch: Batch, loss: str) -> Tensor:
-        """The loss of each example, (B,), differentiable and known to be finite."""
-        losses = self.ask(batch, lambda s, y: LOSSES[loss](s, y, "none"))
-        if not (losses.isfinite() & (losses >= 0)).all():
-            if loss != "crf":
-                self.search(batch, with_cost=loss == "hinge")  # tells a fault from rounding
-            self._require_finite(batch, losses)
-        return losses
+    def search(self, batch: Batch, bounded: bool = False) -> Found:
+        """The most violated outputs. Only if `bounded` is an inexact search asked for its bound."""
+        with_cost = self.objective.loss == "hinge"
 
-    def search(self, batch: Batch, with_cost: bool = True) -> tuple[Tensor, Tensor, Tensor]:
-        """The most violated outputs (B, ...), their differentiable violations and costs (B,)."""
+        def question(s: Structure, y: Tensor) -> tuple[Found, bool]:
+            best, truth = s.loss_augmented_argmax(y) if with_cost else s.argmax(), s.score(y)
+            costs = s.cost(y, best).detach() if with_cost else torch.zeros_like(truth)
+            scores = s.score(best)
+            violations = scores - truth + costs
+            ceilings = violations.detach().clamp(min=0)
+            if not s.exact:  # it may even end in a forbidden output
+                violations = violations.masked_fill((scores == -inf) & truth.isfinite(), -1)
+                ceilings = self._ceilings(s, y) if bounded else torch.full_like(costs, inf)
+            rounding = _ROUNDING * (1 + truth.detach().abs())
+            return Found(best, violations, costs, ceilings, rounding), s.exact
 
-        def question(s: Structure, y: Tensor) -> tuple[Tensor, ...]:
-            rivals, truth = s.loss_augmented_argmax(y) if with_cost else s.argmax(), s.score(y)
-            costs = s.cost(y, rivals).detach() if with_cost else torch.zeros_like(truth)
-            return rivals, s.score(rivals) - truth + costs, costs, truth.detach()
+        found, exact = self.query(batch, question)
+        if not found.violations.isfinite().all():
+            self.query(batch, hinge_loss)  # says where, if a true output is forbidden
+            self._require_finite(batch, found.violations)
+        if exact:
+            for index, lack in _exceeding(batch, -found.violations, found.rounding):
+                raise InputError(
+                    f"example {index}: {'loss_augmented_' * with_cost}argmax returned an output "
+                    f"that scores {lack:.4g} below the true output. {NOT_EXACT}"
+                )
+        else:
+            _require_bounds(batch, found.violations.clamp(min=0) - found.ceilings, found.rounding)
+        return found
 
-        rivals, violations, costs, truth = self.ask(batch, question)
-        if not (violations.isfinite() & (violations >= -1e-4 * (1 + truth.abs()))).all():
-            self.ask(batch, hinge_loss)  # says where, if a true output is forbidden
-            self._require_finite(batch, violations)
-            worst = int((violations / (1 + truth.abs())).argmin())
+    def _ceilings(self, s: Structure, y: Tensor) -> Tensor:
+        try:
+            bounds = s.upper_bound(y) if self.objective.loss == "hinge" else s.upper_bound()
+        except NotSupportedError:
+            return torch.full((len(y),), inf, device=y.device)
+        return (bounds - s.score(y)).detach()
+
+    def violations(self, batch: Batch, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The costs and the violations of the outputs `y`, each (B,)."""
+        costs, rises = self.query(batch, lambda s, t: (s.cost(t, y), s.score(y) - s.score(t)))
+        return costs, costs + rises
+
+    def challenge(self, index: int, output: Array) -> None:
+        """Raise if `output` is more violated than the example's search, or its bound, allows."""
+        batch = self.batch(np.array([index]))
+        found = self.search(batch, bounded=True)
+        overshoot = self.violations(batch, self.stack([output]))[1] - found.ceilings
+        if overshoot > found.rounding and self.structure(batch).exact:
             raise InputError(
-                f"example {batch.indices[worst]}: {'loss_augmented_' * with_cost}argmax returned "
-                f"an output that scores {-violations[worst].item():.4g} below the true output, "
-                "so the search is not exact"
+                f"example {index}: loss_augmented_argmax returned an output that scores "
+                f"{overshoot.item():.4g} below one that it had found before. {NOT_EXACT}"
             )
-        return rivals, violations, costs
+        _require_bounds(batch, overshoot, found.rounding)
+
+    def losses(self, batch: Batch, bounded: bool = True) -> tuple[Tensor, Tensor | None]:
+        """The finite, differentiable losses (B,), and if they are inexact, their ceilings (B,)."""
+        objective = self.objective
+
+        def question(s: Structure, y: Tensor) -> tuple[Tensor, Tensor | None]:
+            losses = objective.losses(s, y)
+            if s.exact or objective.loss == "crf" or not bounded:
+                return losses, None
+            if "partial" in objective.flags:
+                return losses, torch.full_like(losses, inf)
+            return losses, self._ceilings(s, y)
+
+        losses, ceilings = self.query(batch, question)
+        sound = losses.isfinite() & (losses >= 0)
+        if not (sound if ceilings is None else sound & (ceilings >= losses)).all():
+            if objective.loss != "crf" and not objective.flags:
+                self.search(batch, bounded)  # tells a fault from rounding
+            self._require_finite(batch, losses)
+        return losses, ceilings
 
     def _require_finite(self, batch: Batch, values: Tensor) -> None:
         for index in batch.indices[~as_array(values.isfinite())][:1]:
-            cause = "its features" if np.isfinite(self.weights.half_square()) else "the weights"
+            finite = all(p.isfinite().all() for p in self.weights.parameters)
             raise InputError(
-                f"example {index}: a score is not finite; {cause} hold NaN or infinity"
+                f"example {index}: a score is not finite; "
+                f"{'its features' if finite else 'the weights'} hold NaN or infinity"
             )
 
-    def own_output(self, index: int, padded: Tensor) -> Tensor:
-        """A row of a batch's outputs, cut to the shape that example `index` has alone."""
-        return trim(padded, int(self.lengths[index]))
-
-    def constraint(
-        self, index: int, output: Tensor, cost: float | None = None
-    ) -> tuple[Array, Array, float]:
-        """One example's ψ = φ(x, y*) − φ(x, y), sparse, and its violation at present.
-
-        An output that comes with its `cost` is from `search`, and is not checked again.
-        """
-        rival = output[None].to(self.device)
-
-        def question(s: Structure, y: Tensor) -> tuple[Tensor, float]:
-            known = s.cost(y, rival).item() if cost is None else cost
-            return s._score_difference(y, rival), known
-
-        with torch.enable_grad():
-            margin, known = self.ask(self.batch(np.array([index])), question)
-            indices, values = self.weights.sparse_gradient(margin.sum())
-        if not np.isfinite(values).all():
-            raise InputError(f"example {index}: its features hold NaN or infinity")
-        return indices, values, known - margin.item()
-
-    def total_loss(self, loss: str, gradient: Tensor | None = None) -> float:
+    def total_loss(
+        self,
+        gradient: Tensor | None = None,
+        losses_of: Callable[[Batch], tuple[Tensor, Tensor | None]] | None = None,
+    ) -> Bracket:
         """Σ sample_weight · loss over all ranks. Its gradient replaces `gradient` (D,) if given."""
-        total = 0.0
+        total = excess = 0.0
         if gradient is not None:
             gradient.zero_()
         with self.ranks.together(), torch.set_grad_enabled(gradient is not None):
             for batch in self.batches:
-                value = self.losses(batch, loss).double() @ batch.sample_weight
+                losses, ceilings = (losses_of or self.losses)(batch)
+                value = losses.double() @ batch.sample_weight
                 total += value.item()
+                if ceilings is not None:
+                    excess += self.excess(batch.indices, as_array((ceilings - losses).double()))
                 if gradient is not None:
                     self.weights.add_gradient(value, gradient)
         if gradient is not None:
             self.ranks.add(gradient)
-        return self.ranks.total(total)[0]
+        return Bracket(*self.ranks.total(total, excess))
+
+    def excess(self, indices: Array, room: Array) -> float:
+        """The weighted sum of the `room` that examples have between their losses and ceilings."""
+        weights = self.sample_weight[indices]
+        return float((weights * np.where(weights > 0, room.clip(min=0), 0)).sum())
+
+    def regulariser(self) -> float:
+        """The objective's terms in the model's weights alone, the same on every rank."""
+        return self.ranks.first(self.objective.regulariser(self.weights.parameters))
+
+    def primal(self, loss: Bracket) -> Bracket:
+        """The objective of the model's weights, from their summed `loss`."""
+        C = self.objective.C
+        return Bracket(self.regulariser() + C * loss.found, C * loss.excess)
 
     @cached_property
     def fingerprint(self) -> Array:
@@ -200,14 +284,21 @@ class Problem:
 
         They are random projections of each example's score and hinge at fixed weights.
         """
+
+        def question(s: Structure, y: Tensor) -> list[Tensor]:
+            if "partial" in self.objective.flags:
+                return [self.objective.losses(s, y)] * 2
+            score = s.score(y)  # an inexact search need not give the same answer twice
+            return [score, hinge_loss(s, y, "none") if s.exact else score]
+
         before, signature = self.weights.saved(), np.zeros((3, len(self)))
         signature[2] = self.sample_weight
         self.weights.write(self.weights.probe(0.1))
         try:
             with self.ranks.together(), torch.no_grad():
                 for batch in self.batches:
-                    found = self.ask(batch, lambda s, y: [s.score(y), hinge_loss(s, y, "none")])
-                    signature[:2, batch.indices] = as_array(torch.stack(found).double())
+                    found = torch.stack(self.query(batch, question))
+                    signature[:2, batch.indices] = as_array(found.double())
         finally:
             self.weights.write(before)
         signs = np.random.default_rng(self.ranks.rank).choice([-1.0, 1.0], (len(self), 4))
@@ -220,6 +311,17 @@ class Problem:
         return own.shape == fingerprint.shape and bool(
             (abs(own - fingerprint)[:, 1:] <= 1e-5 * np.sqrt(own[:, :1])).all()
         )
+
+
+def _exceeding(batch: Batch, values: Tensor, limits: Tensor) -> list[tuple[int, float]]:
+    """The examples whose `values` (B,) are above their `limits` or NaN, with those values."""
+    rows = (~(values <= limits)).nonzero()[:, 0].tolist()
+    return [(batch.indices[row], values[row].item()) for row in rows]
+
+
+def _require_bounds(batch: Batch, overshoots: Tensor, rounding: Tensor) -> None:
+    for index, lack in _exceeding(batch, overshoots, rounding):
+        raise InputError(f"example {index}: upper_bound is {lack:.4g} below the score of an output")
 
 
 def _checked_weights(sample_weight: Any, count: int) -> Array:

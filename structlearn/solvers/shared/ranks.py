@@ -42,11 +42,15 @@ class Ranks:
         """Whether `flag` holds on some rank."""
         return self.largest(int(flag)) > 0
 
-    def agree(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor) -> Tensor:
         """Give `tensor` the first rank's values, in place."""
         if self.group is not None:
             dist.broadcast(tensor, dist.get_global_rank(self.group, 0), group=self.group)
         return tensor
+
+    def first(self, number: float) -> float:
+        """The first rank's number. Machines may round differently, but must decide alike."""
+        return self.total(0.0 if self.rank else number)[0]
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -6,12 +6,15 @@ import numpy as np
 import torch
 
 from structlearn.errors import InputError
-from structlearn.kernels.runtime.compiled import Array, as_array
+from structlearn.kernels.linear import dual as kernels
+from structlearn.kernels.linear.corpus import Corpus, Outputs
+from structlearn.kernels.runtime.compiled import Array
 from structlearn.models.packed import bounds_of, ranges
-from structlearn.solvers.numba_blocks import IMPROVE, NO_SUM, Entries, link
 from structlearn.solvers.result import State
 from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.objective import Bracket
 from structlearn.solvers.shared.problem import Problem
+from structlearn.solvers.shared.weights import dot
 
 _SLICE = 1 << 23  # w is summed in float64 this many numbers at a time
 
@@ -25,33 +28,39 @@ def with_room(array: Array, size: int) -> Array:
     return grown
 
 
-class WorkingSets(ABC):
-    """The dual state, and the weights `w` (D,) that it stands for, on the CPU.
+def select(outputs: Outputs, chosen: Array) -> Outputs:
+    """A copy of the `chosen` outputs."""
+    sizes = outputs.bounds[chosen + 1] - outputs.bounds[chosen]
+    return Outputs(bounds_of(sizes), outputs.labels[ranges(outputs.bounds[chosen], sizes)])
 
-    The first `count` elements of the entries' arrays are in use. A subclass knows how to search,
-    and how to get ψ for an entry.
+
+class WorkingSets(ABC):
+    """The `dual` state, on the CPU. The first `count` elements of its entries' arrays are in use.
+
+    A subclass knows how to search, and keeps the `corpus` from which kernels get an entry's ψ.
     """
 
+    corpus: Corpus
     patience: int
     """For how many passes `FrankWolfe` keeps an entry that has no weight."""
 
-    def __init__(self, problem: Problem, C: float) -> None:
+    def __init__(self, problem: Problem) -> None:
         if problem.weights.size > 2**32:
             raise InputError("this solver takes at most 2³² weights; use solvers.Gradient")
-        self.problem, self.count = problem, 0
-        self.w = np.zeros(
-            problem.weights.size, as_array(torch.empty(0, dtype=problem.weights.dtype)).dtype
-        )
-        self.everyone = np.arange(len(problem))
-        self.owners, self._idle = np.empty(0, np.int64), np.empty(0, np.int64)
-        self.entries = Entries(
+        self.problem, self.count, self.everyone = problem, 0, np.arange(len(problem))
+        self._idle, objective = np.empty(0, np.int64), problem.objective
+        w = np.zeros(problem.weights.size, problem.weights.array_dtype)
+        self.dual = kernels.Dual(
             heads=np.full(len(problem), -1),
-            caps=C * problem.sample_weight,
+            caps=objective.C * problem.sample_weight,
+            owners=np.empty(0, np.int64),
             links=np.empty(0, np.int64),
             alphas=np.empty(0),
             offsets=np.empty(0),
-            bounds=np.zeros(1, np.int64),
-            outputs=np.empty(0, np.int64),
+            outputs=Outputs(np.zeros(1, np.int64), np.empty(0, np.int64)),
+            w=w,
+            sums=np.zeros_like(w) if objective.l1 else w,
+            l1=float(objective.l1),
         )
 
     @abstractmethod
@@ -59,83 +68,80 @@ class WorkingSets(ABC):
         """One pass that searches, adds and steps. Returns an estimate of the duality gap."""
 
     @abstractmethod
-    def grow(self, epsilon: float) -> float:
+    def grow(self, epsilon: float) -> Bracket:
         """Search at the settled weights, and add each output violated by over `epsilon` beyond ξ.
 
-        Returns C times the summed hinge.
+        Returns the summed hinge.
         """
 
     @abstractmethod
-    def visit(self, examples: Array, task: int, out: Array = NO_SUM) -> Array:
-        """Do a task of `numba_blocks` for each of `examples`, and return the results."""
-
-    @abstractmethod
-    def _adopt(self, owners: Array, sizes: Array, outputs: Array) -> None:
+    def _adopt(self, owners: Array, outputs: Outputs) -> None:
         """Check the outputs of a saved state, and add them in order."""
 
     def sweep(self, examples: Array) -> float:
         """Step in each example's block, without searching. Returns their summed gaps."""
-        return float(self.visit(examples, IMPROVE).sum())
+        return kernels.sweep(self.corpus, self.dual, examples)
 
     def settle(self) -> float:
         """Sum w afresh from α, free of the steps' rounding, into the model. Returns the dual."""
-        square = 0.0
-        for begin in range(0, len(self.w), _SLICE):
-            part = np.zeros(min(_SLICE, len(self.w) - begin))
-            self.visit(self.everyone, begin, part)
-            square += float(torch.from_numpy(part) @ torch.from_numpy(part))
-            self.w[begin : begin + _SLICE] = part
-        self.problem.weights.write(torch.from_numpy(self.w))
+        dual, square = self.dual, 0.0
+        for begin in range(0, len(dual.w), _SLICE):
+            sums = np.zeros(min(_SLICE, len(dual.w) - begin))
+            kernels.add_up(self.corpus, dual, self.count, begin, sums)
+            w = self.problem.objective.weights_of(torch.from_numpy(sums))
+            dual.w[begin : begin + _SLICE], square = w.numpy(), square + dot(w, w)
+            if dual.l1:
+                dual.sums[begin : begin + _SLICE] = sums
+        self.problem.weights.write(torch.from_numpy(dual.w))
         return self.gain() - square / 2
 
     def gain(self) -> float:
         """Σ α·offset."""
-        return float((self.entries.alphas[: self.count] * self.entries.offsets[: self.count]).sum())
+        return float((self.dual.alphas[: self.count] * self.dual.offsets[: self.count]).sum())
 
     def reserve(self, count: int, total_size: int) -> None:
         """Make room for `count` more entries whose outputs have `total_size` numbers in all."""
-        entries, needed = self.entries, self.count + count
-        self.owners, self._idle = with_room(self.owners, needed), with_room(self._idle, needed)
+        dual, needed, (bounds, labels) = self.dual, self.count + count, self.dual.outputs
+        self._idle = with_room(self._idle, needed)
         self._idle[self.count :] = 0
-        self.entries = entries._replace(
-            links=with_room(entries.links, needed),
-            alphas=with_room(entries.alphas, needed),
-            offsets=with_room(entries.offsets, needed),
-            bounds=with_room(entries.bounds, needed + 1),
-            outputs=with_room(entries.outputs, entries.bounds[self.count] + total_size),
+        labels = with_room(labels, bounds[self.count] + total_size)
+        self.dual = dual._replace(
+            owners=with_room(dual.owners, needed),
+            links=with_room(dual.links, needed),
+            alphas=with_room(dual.alphas, needed),
+            offsets=with_room(dual.offsets, needed),
+            outputs=Outputs(with_room(bounds, needed + 1), labels),
         )
 
-    def append(self, owners: Array, sizes: Array, outputs: Array, offsets: Array) -> None:
-        """Add entries of no weight. `outputs` holds theirs, flat and joined."""
-        self.reserve(len(owners), len(outputs))
-        entries, first, last = self.entries, self.count, self.count + len(owners)
-        self.owners[first:last], entries.offsets[first:last] = owners, offsets
-        entries.alphas[first:last] = 0
-        entries.bounds[first : last + 1] = entries.bounds[first] + bounds_of(sizes)
-        entries.outputs[entries.bounds[first] : entries.bounds[last]] = outputs
-        link(self.owners[first:last], first, entries.heads, entries.links)
+    def append(self, owners: Array, outputs: Outputs, offsets: Array) -> None:
+        """Add entries of no weight."""
+        self.reserve(len(owners), len(outputs.labels))
+        dual, first, last = self.dual, self.count, self.count + len(owners)
+        dual.owners[first:last], dual.offsets[first:last] = owners, offsets
+        dual.alphas[first:last], (bounds, labels) = 0, dual.outputs
+        bounds[first : last + 1] = bounds[first] + outputs.bounds
+        labels[bounds[first] : bounds[last]] = outputs.labels
+        kernels.link(dual, first, last)
         self.count = last
 
     def prune(self, patience: int) -> Array:
         """Drop the entries that had no weight in more than `patience` calls. Returns those kept."""
-        entries, count = self.entries, self.count
-        idle = np.where(entries.alphas[:count] > 0, 0, self._idle[:count] + 1)
+        dual = self.dual
+        idle = np.where(dual.alphas[: self.count] > 0, 0, self._idle[: self.count] + 1)
         kept = np.flatnonzero(idle <= patience)
-        sizes = entries.bounds[kept + 1] - entries.bounds[kept]
-        outputs, alphas = entries.outputs[ranges(entries.bounds[kept], sizes)], entries.alphas[kept]
-        self.count, entries.heads[:] = 0, -1
-        self.append(self.owners[kept], sizes, outputs, entries.offsets[kept])
-        entries.alphas[: len(kept)], self._idle[: len(kept)] = alphas, idle[kept]
+        alphas, self.count, dual.heads[:] = dual.alphas[kept], 0, -1
+        self.append(dual.owners[kept], select(dual.outputs, kept), dual.offsets[kept])
+        dual.alphas[: len(kept)], self._idle[: len(kept)] = alphas, idle[kept]
         return kept
 
     def state(self) -> State:
         """The outputs and their weights. ψ is not kept, so the state is valid for any features."""
-        entries, count = self.entries, self.count
+        count, (bounds, labels) = self.count, self.dual.outputs
         return {
-            "owners": self.owners[:count].copy(),
-            "alphas": entries.alphas[:count].copy(),
-            "sizes": np.diff(entries.bounds[: count + 1]),
-            "outputs": entries.outputs[: entries.bounds[count]].copy(),
+            "owners": self.dual.owners[:count].copy(),
+            "alphas": self.dual.alphas[:count].copy(),
+            "sizes": np.diff(bounds[: count + 1]),
+            "outputs": labels[: bounds[count]].copy(),
             "truth_sizes": self.problem.lengths,
             "output_shape": np.array(self.problem.ys[0].shape, np.int64),
         }
@@ -146,15 +152,15 @@ class WorkingSets(ABC):
             raise InputError("warm_start must be a finished fit by FrankWolfe or CuttingPlane")
         if not np.array_equal(state["truth_sizes"], self.problem.lengths):
             raise InputError("warm_start is from a fit on other examples")
-        owners, sizes, outputs = (state[k].astype(np.int64) for k in ("owners", "sizes", "outputs"))
-        alphas, caps = state["alphas"], self.entries.caps
+        owners, sizes, labels = (state[k].astype(np.int64) for k in ("owners", "sizes", "outputs"))
+        alphas, caps = state["alphas"], self.dual.caps
         if not (
             owners.shape == sizes.shape == alphas.shape == (owners.size,)
-            and outputs.shape == (sizes.sum(),)
+            and labels.shape == (sizes.sum(),)
             and ((owners >= 0) & (owners < len(caps)) & (sizes >= 0) & (alphas >= 0)).all()
         ):
             raise InputError("the working sets are inconsistent")
-        self._adopt(owners, sizes, outputs)
+        self._adopt(owners, Outputs(bounds_of(sizes), labels))
         totals = np.bincount(owners, alphas, len(caps))
         scales = np.divide(caps, totals, out=np.ones(len(caps)), where=totals > caps)
-        self.entries.alphas[: self.count] = alphas * scales[owners]
+        self.dual.alphas[: self.count] = alphas * scales[owners]

@@ -28,6 +28,7 @@ class Weights:
         self.bounds = bounds_of([parameter.numel() for parameter in self.parameters])
         self.size, self.device = int(self.bounds[-1]), self.parameters[0].device
         self.dtype = reduce(torch.promote_types, [p.dtype for p in self.parameters], torch.float32)
+        self.array_dtype = as_array(torch.empty(0, dtype=self.dtype)).dtype
 
     def zeros(self) -> Tensor:
         """A new vector of zeros."""
@@ -72,11 +73,6 @@ class Weights:
         """What `write` needs to bring the present weights back. Zeros take no memory."""
         return self.read() if any(p.count_nonzero() for p in self.parameters) else None
 
-    @torch.no_grad()
-    def half_square(self) -> float:
-        """½‖w‖² of the model's weights."""
-        return sum(dot(p.flatten(), p.flatten()) for p in self.parameters) / 2
-
     def probe(self, scale: float) -> Tensor:
         """Fixed pseudo-random weights, the same on every machine."""
         pattern = torch.arange(1.0, min(self.size, 10_007) + 1, dtype=torch.float64).square().sin()
@@ -85,31 +81,8 @@ class Weights:
 
     def add_gradient(self, value: Tensor, out: Tensor) -> None:
         """Add the gradient of a scalar to the vector `out`."""
-        for part, gradient in zip(self.split(out), self._gradients(value), strict=True):
-            if gradient is not None:
-                part += gradient
-
-    def sparse_gradient(self, value: Tensor) -> tuple[Array, Array]:
-        """The gradient of a scalar, as its non-zero indices and their values, on the CPU."""
-        indices, values = [np.empty(0, np.int64)], [as_array(torch.empty(0, dtype=self.dtype))]
-        for begin, gradient in zip(self.bounds, self._gradients(value), strict=False):
-            if gradient is None:
-                continue
-            gradient = gradient.coalesce() if gradient.is_sparse else gradient
-            entries = as_array(
-                (gradient.values() if gradient.is_sparse else gradient).to(self.dtype)
-            )
-            places = np.flatnonzero(entries)
-            values.append(entries.ravel()[places])
-            if gradient.is_sparse and len(places):
-                sparse_shape = gradient.shape[: gradient.sparse_dim()]
-                rows = np.ravel_multi_index(tuple(as_array(gradient.indices())), sparse_shape)
-                row, column = np.divmod(places, entries[0].size)
-                places = rows[row] * entries[0].size + column
-            indices.append(begin + places)
-        return np.concatenate(indices), np.concatenate(values)
-
-    def _gradients(self, value: Tensor) -> tuple[Tensor | None, ...]:
-        if not value.requires_grad:
-            return (None,) * len(self.parameters)
-        return torch.autograd.grad(value, self.parameters, allow_unused=True)
+        if value.requires_grad:
+            gradients = torch.autograd.grad(value, self.parameters, allow_unused=True)
+            for part, gradient in zip(self.split(out), gradients, strict=True):
+                if gradient is not None:
+                    part += gradient

@@ -1,0 +1,1 @@
+"""The compiled steps that solvers take on a linear model."""
