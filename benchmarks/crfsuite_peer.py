@@ -11,7 +11,11 @@ import pycrfsuite
 
 from structlearn.io.tokens import read_tagged
 
-SETTINGS = {"ap": {"max_iterations": 10}, "lbfgs": {"c2": 0.1, "max_iterations": 100}}
+METHODS = {
+    "ap": ("ap", {"max_iterations": 10}),
+    "lbfgs": ("lbfgs", {"c2": 0.1, "max_iterations": 100}),
+    "elastic": ("lbfgs", {"c1": 0.1, "c2": 0.1, "max_iterations": 100}),
+}
 
 
 @cache
@@ -42,7 +46,7 @@ def features(words):
 
 
 def train(path, label, algorithm, model):
-    trainer = pycrfsuite.Trainer(algorithm, SETTINGS[algorithm], verbose=False)
+    trainer = pycrfsuite.Trainer(*METHODS[algorithm], verbose=False)
     for words, labels in zip(*read_tagged(path, label), strict=True):
         trainer.append(features(words), labels)
     trainer.train(model)

@@ -97,6 +97,6 @@ def train_and_save(arguments: argparse.Namespace, estimator: Any, *data: Any, **
             say(f"saved the best model so far to {arguments.output}")
         raise
     if estimator._made_no_step():
-        raise InputError("training stopped before its first step, so no model was saved")
+        raise InputError("training stopped before its first step had helped, so no model was saved")
     estimator.save(arguments.output)
     say(f"saved {arguments.output}")

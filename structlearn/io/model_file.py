@@ -6,7 +6,7 @@ Reading one never runs code. docs/files.md describes the format.
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +21,7 @@ from structlearn.io.text import PathLike
 MAX_MODEL_BYTES = 16_000_000_000
 """The size of a model file, and of the weights that it unpacks to."""
 
+_MAX_STRING_BYTES = 1_000_000_000  # of one tensor, unpacked
 _FORMAT = "structlearn"
 _Value = TypeVar("_Value")
 
@@ -40,6 +41,24 @@ def write_model_file(
     details: Mapping[str, Any],
 ) -> None:
     """Save `arrays`, and `details` as JSON, atomically. Equal content gives equal bytes."""
+    with atomic_write(path) as file:
+        file.writelines(_serialised(kind, version, arrays, details))
+
+
+def model_file_size(kind: str, version: int, contents: Contents) -> int:
+    """The bytes that `write_model_file` would write."""
+    return sum(map(len, _serialised(kind, version, *contents)))
+
+
+def pack_strings(strings: Iterable[str]) -> NDArray[np.uint8]:
+    """Many strings as a tensor, for `ModelFile.strings`: a JSON list, compressed by zlib."""
+    text = json.dumps(list(strings), ensure_ascii=False, separators=(",", ":"))
+    return np.frombuffer(zlib.compress(text.encode("utf-8", "surrogatepass"), 4), np.uint8)
+
+
+def _serialised(
+    kind: str, version: int, arrays: Mapping[str, NDArray[Any]], details: Mapping[str, Any]
+) -> tuple[bytes, memoryview]:
     arrays = {name: np.require(array, requirements="C") for name, array in arrays.items()}
     text = json.dumps(details, default=_as_json)
     metadata = {"format": _FORMAT, "kind": kind, "format_version": str(version), "details": text}
@@ -48,9 +67,7 @@ def write_model_file(
     size = int.from_bytes(content[:8], "little")
     header = json.dumps(json.loads(content[8 : 8 + size]), sort_keys=True).encode()
     header += b" " * (-len(header) % 8)
-    with atomic_write(path) as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.write(memoryview(content)[8 + size :])
+    return len(header).to_bytes(8, "little") + header, memoryview(content)[8 + size :]
 
 
 def _as_json(value: Any) -> Any:
@@ -128,6 +145,19 @@ class ModelFile:
         )
         self.require(array.dtype.kind != "f" or np.isfinite(array).all(), f"{name!r} is not finite")
         return array
+
+    def strings(self, name: str) -> list[str]:
+        """The strings that `pack_strings` made a tensor of."""
+        packed = self.array(name, np.uint8, (None,)).tobytes()
+        try:
+            strings: list[str] = json.loads(
+                zlib.decompressobj().decompress(packed, _MAX_STRING_BYTES)
+            )
+        except (zlib.error, ValueError, RecursionError) as error:
+            raise FileFormatError(self.path, f"the file is damaged: {name!r}: {error}") from None
+        sound = isinstance(strings, list) and set(map(type, strings)) <= {str}
+        self.require(sound, f"{name!r} is not a list of strings")
+        return strings
 
     def detail(self, name: str, kind: type[_Value]) -> _Value:
         """An entry of the details, of this type."""

@@ -1,6 +1,6 @@
 """How sure a chain is of each label, and of each entity."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from math import inf, nan
 from typing import NamedTuple
@@ -18,6 +18,8 @@ from structlearn.labels.spelling import OUTSIDE
 from structlearn.padding import PAD
 from structlearn.structures.chain import Chain
 from structlearn.structures.checks import checked
+
+_MOVES_AT_ONCE = 1 << 21
 
 
 class ScoredSpan(NamedTuple):
@@ -60,12 +62,11 @@ def span_confidences(
     if len(labels) != chain.emissions.shape[2]:
         raise InputError(f"labels has {len(labels)} names for {chain.emissions.shape[2]} labels")
     notation = schemes.Notation(labels)
-    posterior = _Posterior(chain, tuple(labels))
-    found = []
-    for row, path in enumerate(each.tolist() for each in chain.unbatch(y)):
-        spans = [] if PAD in path else notation.spans([labels[label] for label in path])
-        found.append([ScoredSpan(*span, posterior.chance(row, span)) for span in spans])
-    return found
+    rows = [each.tolist() for each in chain.unbatch(y)]
+    found = [[] if PAD in path else notation.spans([labels[k] for k in path]) for path in rows]
+    listed = [(row, span) for row, spans in enumerate(found) for span in spans]
+    chances = _Posterior(chain, tuple(labels)).chances(listed) if listed else iter(())
+    return [[ScoredSpan(*span, next(chances)) for span in spans] for spans in found]
 
 
 def _labels(chain: Chain, y: Tensor | None) -> Tensor:
@@ -82,28 +83,42 @@ class _Posterior:
         scores = pytree.tree_map(Tensor.cpu, chain._scores())  # what follows is many tiny steps
         lattice = Lattice(scores)
         self.transitions, self.nodes = scores.transitions, lattice.nodes
-        self.alphas = lattice.forward()
-        self.positions = [row.nonzero()[:, 0].tolist() for row in scores.mask]
+        self.alphas = torch.stack(lattice.forward(), 1)
+        self.lengths = scores.mask.sum(1)
+        self.positions = (~scores.mask).sort(dim=1, stable=True).indices  # the unmasked first
         parts = map(schemes.Notation(labels).parts.__getitem__, labels)
         self.types = [None if role == OUTSIDE else entity_type for role, entity_type in parts]
         self.joins = torch.tensor(_joins(labels), device="cpu")
 
-    def chance(self, row: int, span: schemes.Span) -> float:
-        """Run the forward pass again over the span and the position after it, keeping to it."""
-        of_type = self.joins.new_tensor([name == span.type for name in self.types])
-        positions = self.positions[row][span.start : span.end + 1]
-        alpha = self.alphas[positions[0]][row]
-        for index, t in enumerate(positions, span.start):
-            if index > 0:
-                table = self.transitions
+    def chances(self, spans: Sequence[tuple[int, schemes.Span]]) -> Iterator[float]:
+        """The probability of each span in its row."""
+        size = max(_MOVES_AT_ONCE // self.joins.numel(), 1)
+        for first in range(0, len(spans), size):
+            some = spans[first : first + size]
+            places = self.lengths.new_tensor([(row, *span[1:]) for row, span in some])
+            of_type = self.joins.new_tensor([[t == s.type for t in self.types] for _, s in some])
+            yield from self._forward(*places.T, of_type).tolist()
+
+    def _forward(self, rows: Tensor, starts: Tensor, ends: Tensor, of_type: Tensor) -> Tensor:
+        """Run the forward pass again over S spans and the position after each, keeping to them."""
+        stops = torch.minimum(ends + 1, self.lengths[rows])
+        alpha = self.alphas[rows, self.positions[rows, starts]]
+        for offset in range(int((stops - starts).max())):
+            live = (starts + offset < stops).nonzero()[:, 0]
+            row, index = rows[live], starts[live] + offset
+            t, table = self.positions[row, index], self.transitions
+            inside = (index < ends[live]) & (offset > 0)
+            allowed = self.joins == inside[:, None, None]
+            if table.dim() == 2 or table.shape[1]:
                 table = table if table.dim() == 2 else table[row, t - 1]
-                allowed = self.joins if span.start < index < span.end else ~self.joins
-                alpha = (alpha[:, None] + table.where(allowed, -inf)).logsumexp(0)
-            alpha = alpha + self.nodes[row, t]
-            alpha = alpha.where(of_type, -inf) if index == span.start else alpha
+                moved = (alpha[live, :, None] + table.where(allowed, -inf)).logsumexp(1)
+                alpha[live] = moved.where(index[:, None] > 0, alpha[live])
+            alpha[live] += self.nodes[row, t]
+            alpha = alpha.where(of_type, -inf) if offset == 0 else alpha
         # The rest of the path depends only on the label here, so its marginal accounts for it.
-        share = (alpha - self.alphas[t + 1][row]).exp().where(alpha != -inf, 0)
-        return float((share * self.marginals[row, t]).sum().clamp(max=1))
+        t = self.positions[rows, stops - 1]
+        share = (alpha - self.alphas[rows, t + 1]).exp().where(alpha != -inf, 0)
+        return (share * self.marginals[rows, t]).sum(1).clamp(max=1)
 
 
 @lru_cache(maxsize=8)

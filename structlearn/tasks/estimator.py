@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,7 +27,7 @@ def without_autocast() -> Iterator[None]:
         yield
 
 
-class Estimator:
+class Estimator(ABC):
     """A task whose constructor only stores its arguments, each under its own name.
 
     A subclass's `fit` works within `_fitting`, and runs each stage through `_train`. Its `load`
@@ -40,13 +41,13 @@ class Estimator:
 
     device: str | torch.device
 
+    @abstractmethod
     def _contents(self) -> Contents:
         """What the model file holds, apart from the constructor's arguments."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _restore(self, file: ModelFile, device: torch.device) -> nn.Module:
         """The model in a file, on `device`. The constructor's arguments are set already."""
-        raise NotImplementedError
 
     @contextmanager
     def _fitting(self, checkpoint: PathLike | None, resume: bool) -> Iterator[torch.device]:
@@ -83,8 +84,7 @@ class Estimator:
         self.model_, self.result_ = model, result and replace(result, _state={})
 
     def _made_no_step(self) -> bool:
-        result = self.result_
-        return result is not None and not result.trained
+        return self.result_ is not None and not self.result_.trained
 
     @without_autocast()
     def save(self, path: PathLike) -> None:

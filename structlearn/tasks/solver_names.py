@@ -41,11 +41,18 @@ def choose_solver(
 
 
 def make_solver(name: str, loss: str | None, **settings: Any) -> "Solver":
-    """The named solver, with those of `settings` that it takes and that are not None."""
+    """The named solver, with those of `settings` that it takes and that are not None.
+
+    With `partial`, it takes outputs that have unknown parts.
+    """
     from structlearn import solvers
 
     kind = getattr(solvers, SOLVERS[name][0])
     settings |= {"loss": loss, "optimizer": "lbfgs" if name == "lbfgs" else None}
     taken = {field.name for field in dataclasses.fields(kind)}
+    if settings.get("l1") and "l1" not in taken:
+        raise InputError(f"the {name} solver takes no l1")
+    if settings.get("partial") and "partial" not in taken:
+        raise InputError(f"the {name} solver cannot learn from unknown labels")
     solver: Solver = kind(**{k: v for k, v in settings.items() if k in taken and v is not None})
     return solver

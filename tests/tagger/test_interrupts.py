@@ -8,7 +8,7 @@ import pytest
 import structlearn as sl
 from structlearn.cli import main
 from structlearn.errors import ConvergenceWarning
-from structlearn.tasks.tagging.tagger import _BestPass
+from structlearn.tasks.tagging.training import BestPass
 from tests.tagger.test_tagger import X, Y
 
 
@@ -26,7 +26,7 @@ def folder(monkeypatch, tmp_path):
 
 def signal_at_pass_3(monkeypatch, number):
     monkeypatch.setattr(
-        _BestPass, "__call__", lambda _, check: check.passes == 3 and signal.raise_signal(number)
+        BestPass, "__call__", lambda _, check: check.passes == 3 and signal.raise_signal(number)
     )
 
 

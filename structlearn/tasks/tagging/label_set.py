@@ -5,15 +5,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise, repeat
 from types import NoneType
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from structlearn.errors import DataWarning, InputError, InputTypeError
+from structlearn.io.model_file import ModelFile
 from structlearn.labels import schemes
 from structlearn.labels.constraints import Constraints
 from structlearn.labels.spelling import nearest_spelling
@@ -21,6 +23,9 @@ from structlearn.padding import PAD
 
 MAX_LABELS = 2000
 """A search takes time in the square of this. The largest real tag sets have about 1,500."""
+
+MISS_COST = 1.5
+"""The default cost of calling an entity's token O."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +70,28 @@ class LabelSet:
         ordered = np.array(
             sorted(labels), object if isinstance(min(labels), str) else None
         ).tolist()
-        numbers = {label: number for number, label in enumerate(ordered)} | {None: PAD}
-        joined = np.fromiter(map(numbers.__getitem__, chain.from_iterable(y)), np.int64)
-        return cls(ordered, scheme), list(torch.from_numpy(joined).split([len(s) for s in y]))
+        self = cls(ordered, scheme)
+        return self, list(map(torch.from_numpy, self.numbers(y)))
+
+    @classmethod
+    def read(cls, file: ModelFile) -> "LabelSet":
+        """The labels of a model file."""
+        labels, scheme = file.detail("labels", list), file.details.get("scheme")
+        sound = (
+            set(map(type, labels)) in ({str}, {int}, {bool})
+            and len(set(labels)) == len(labels) <= MAX_LABELS
+        )
+        file.require(sound, "its labels are not distinct strings or integers")
+        with file.checking():
+            self = cls(labels, None if scheme is None else schemes.scheme_name(scheme))
+            self.constraints()
+        return self
+
+    def numbers(self, y: Sequence[Sequence[Any]]) -> list[NDArray[np.int64]]:
+        """The number of each label; `PAD` for None, and for any other that is not in the set."""
+        numbers = {label: number for number, label in enumerate(self.labels)}
+        joined = np.fromiter(map(numbers.get, chain.from_iterable(y), repeat(PAD)), np.int64)
+        return [joined[a:b] for a, b in pairwise(accumulate(map(len, y), initial=0))]
 
     @cached_property
     def notation(self) -> schemes.Notation:

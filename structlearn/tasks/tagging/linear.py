@@ -1,137 +1,235 @@
 """The default scorer: a linear chain over sparse features."""
 
-from collections.abc import Sequence
+import warnings
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from structlearn.errors import InputError
+from structlearn.errors import DataWarning, FileFormatError, InputError
 from structlearn.io.model_file import Contents, ModelFile
-from structlearn.kernels.runtime.compiled import as_array
+from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.hmm import fit_hmm
 from structlearn.models.linear_chain import LinearChain
 from structlearn.models.packed import Packed
+from structlearn.padding import PAD
 from structlearn.solvers import Check, Result
-from structlearn.solvers.base import Solver
 from structlearn.tasks.solver_names import choose_solver, make_solver
+from structlearn.tasks.tagging.entity_context import CONTEXT_TEMPLATES, EntityContext
+from structlearn.tasks.tagging.label_set import MISS_COST
+from structlearn.tasks.tagging.pair_chain import PairChain
 from structlearn.tasks.tagging.scorer import Callback, Scorer, Sentences
-from structlearn.tasks.tagging.token_features import TokenFeatures, holds_words
-from structlearn.tasks.tagging.word_features import TEMPLATES, WORD_ALONE, parse_templates
+from structlearn.tasks.tagging.token_features import TokenFeatures, first_token, words_of
+from structlearn.tasks.tagging.word_features import (
+    COLUMN_TEMPLATES,
+    ENTITY_TEMPLATES,
+    TEMPLATES,
+    WORD_ALONE,
+)
 
 MAX_WEIGHTS = 500_000_000
 """Features times labels. Training holds three copies, of 2 GB each at the limit."""
 
 _DEFAULT_C = {"hinge": 0.1, "crf": 5.0}
 _DEFAULT_TOL, _LBFGS_PASSES = 0.2, 50  # going further did not raise the accuracy on dev files
-_MAX_TEMPLATES = 1000
+_MOST_WEIGHTS_FOR_LBFGS = 10_000_000  # it holds twenty copies
+_SCORES_AT_ONCE = 1 << 20
+_BYTES_PER_USED_WORD = 80  # of a size limit, of which the words then take about a tenth
+_FEWEST_SENTENCES_FOR_CONTEXT = 200
 
 
 class LinearScorer(Scorer):
     """A weight for each feature and label."""
 
     quick_to_train = True
-    model: LinearChain
+    shrunk = False  # if so, `train` keeps to the features that are left
+    model: LinearChain | PairChain
     features: TokenFeatures
 
     def train(
         self, X: Sentences, ys: Sequence[Tensor], callback: Callback | None, **options: Any
     ) -> Result | None:
-        name, loss = choose_solver(self.params["solver"], self.params["loss"], others=["hmm"])
-        self.features = TokenFeatures(
-            (WORD_ALONE if name == "hmm" else TEMPLATES) if holds_words(X) else None
-        )
-        xs = self.features.encode(X, learn=True)
-        self.model = self._new_model(xs.num_features, sparse_grad=name == "gradient")
-        if name == "hmm":
-            if callback or options["sample_weight"] is not None or options["checkpoint"]:
-                raise InputError(
-                    "the hmm solver only counts: it takes no dev, sample_weight or checkpoint"
-                )
-            fit_hmm(self.model, xs, ys)
-            return None
-        if name == "lbfgs":  # the others visit a few sentences at a time, and would wait for a card
-            self.model.to(self.device)
-        return self._solver(name, loss, callback).fit(self.model, xs, ys, **options)
+        try:
+            return self._train(X, ys, callback, options)
+        except FileFormatError:
+            if options.get("resume"):  # the first release wrote checkpoints with other defaults
+                with suppress(FileFormatError):
+                    return self._train(X, ys, callback, options, first_release=True)
+            raise
 
-    def _solver(self, name: str, loss: str | None, callback: Callback | None) -> Solver:
-        params = self.params
+    def _train(
+        self,
+        X: Sentences,
+        ys: Sequence[Tensor],
+        callback: Callback | None,
+        options: dict[str, Any],
+        first_release: bool = False,
+    ) -> Result | None:
+        name, loss = choose_solver(self.params["solver"], self.params["loss"], others=["hmm"])
+        entities = self.label_set.scheme is not None and not first_release
+        if not self.shrunk:
+            self.features = self._new_features(X, ys, name == "hmm", entities)
+        xs = self.features.encode(X, learn=not self.shrunk, training=True)
+        if first_release and self.params["miss_cost"] == MISS_COST:
+            self.params = self.params | {"miss_cost": 3.0}
+        settings = self._settings(name, loss, callback, entities, ys)
+        size = self._count_weights(xs.num_features)
+        if name == "lbfgs" and size > _MOST_WEIGHTS_FOR_LBFGS and not first_release:
+            self.model = PairChain(self._new_model(1), xs, ys)
+            scores = len(self.label_set.labels) * xs.lengths.mean()
+            settings["batch_size"] = settings["batch_size"] or max(int(_SCORES_AT_ONCE / scores), 1)
+        else:
+            self.model = self._new_model(xs.num_features, sparse_grad=name == "gradient")
+            if name == "hmm":
+                fit_hmm(self.model, xs, ys)
+                return None
+            if name == "lbfgs":  # the others visit few sentences at a time, and wait for a card
+                self.model.to(self.device)
+        return make_solver(name, loss, **settings).fit(self.model, xs, ys, **options)
+
+    def _new_features(
+        self, X: Sentences, ys: Sequence[Tensor], word_alone: bool, entities: bool
+    ) -> TokenFeatures:
+        params, token = self.params, first_token(X)
+        if isinstance(token, tuple):
+            message = (
+                f"tokens such as {token!r:.60} are tuples, which count as bare lists of features. "
+                "For the built-in ones too, give dicts: Tagger(word='word', features=['pos'])"
+            )
+            warnings.warn(message, DataWarning, stacklevel=8)
+        if params["word"] is None and not isinstance(token, str):
+            return TokenFeatures(None)
+        templates = WORD_ALONE if word_alone else ENTITY_TEMPLATES if entities else TEMPLATES
+        context = None
+        if templates is ENTITY_TEMPLATES and len(X) >= _FEWEST_SENTENCES_FOR_CONTEXT:
+            parts = map(self.label_set.notation.parts.__getitem__, self.label_set.labels)
+            type_of = dict(enumerate(entity_type for _, entity_type in parts)).get
+            types = (list(map(type_of, y.tolist())) for y in ys)
+            context = EntityContext.learn(words_of(X, params["word"]), types)
+            templates += CONTEXT_TEMPLATES
+        for number in range(len(params["features"])):
+            templates += tuple(each.format(f"column{number}") for each in COLUMN_TEMPLATES)
+        sources = [params[name] for name in ("word", "features", "lexicon", "vectors")]
+        return replace(TokenFeatures(templates, *sources), context=context)
+
+    def _settings(
+        self,
+        name: str,
+        loss: str | None,
+        callback: Callback | None,
+        entities: bool,
+        ys: Sequence[Tensor],
+    ) -> dict[str, Any]:
+        """The solver's settings, with our defaults where the user gave none."""
+        params, C = self.params, _DEFAULT_C.get(str(loss))
+        if entities and loss == "hinge":  # they have more features, and noisier labels
+            C = min(max(200 / len(ys), 0.05), 0.1)
         on_a_budget = name == "lbfgs" and params["tol"] is None and params["max_passes"] is None
 
         def within_budget(check: Check) -> bool:
             return bool(callback and callback(check)) or check.passes >= _LBFGS_PASSES
 
-        settings = {k: v for k, v in params.items() if k not in ("solver", "loss")} | {
-            "C": _DEFAULT_C.get(str(loss)) if params["C"] is None else params["C"],
+        return {k: v for k, v in params.items() if k not in ("solver", "loss")} | {
+            "C": C if params["C"] is None else params["C"],
             "tol": _DEFAULT_TOL if params["tol"] is None else params["tol"],
             "callback": within_budget if on_a_budget else callback,
+            "partial": bool((torch.cat(list(ys)) == PAD).any()),
         }
-        return make_solver(name, loss, **settings)
 
-    def _new_model(self, num_features: int, **options: Any) -> LinearChain:
+    def _count_weights(self, num_features: int) -> int:
         num_labels = len(self.label_set.labels)
         if num_features * num_labels > MAX_WEIGHTS:
             raise InputError(
                 f"{num_features:,} features times {num_labels:,} labels is over the limit of "
                 f"{MAX_WEIGHTS:,} weights. Is the label column the right one?"
             )
+        return num_features * num_labels
+
+    def _new_model(self, num_features: int, **options: Any) -> LinearChain:
         options["constraints"] = self.label_set.constraints()
         options["costs"] = self.label_set.costs(self.params["miss_cost"])
-        return LinearChain(max(num_features, 1), num_labels, **options).float()
+        return LinearChain(max(num_features, 1), len(self.label_set.labels), **options).float()
+
+    def weights(self) -> tuple[Array, Array]:
+        """The weights that are not zero, after their rising places in the flattened (F, K)."""
+        weight = as_array(self.model.weight).reshape(-1)
+        kept = np.flatnonzero(weight)
+        return self.model.places[kept] if isinstance(self.model, PairChain) else kept, weight[kept]
 
     def finish(self) -> LinearChain:
         """The model without the features whose weights are all zero."""
-        weight, keys = self.model.weight.detach(), self.features.index.keys
-        used = np.flatnonzero(as_array(weight[: len(keys)]).any(1))
-        rows = torch.from_numpy(used if len(used) else np.arange(1)).to(weight.device)
-        small = self._new_model(len(rows))
-        small.load_state_dict(self.model.state_dict() | {"weight": weight[rows]})
-        self.features = TokenFeatures(self.features.templates, keys[used])
-        self.model = small.to(self.device)
-        return self.model
+        return self._keep(*self.weights())
+
+    def _keep(self, places: Array, values: Array) -> LinearChain:
+        """Make these the only weights, and forget the features that have none."""
+        rows, labels = np.divmod(places, len(self.label_set.labels))
+        opens = np.diff(rows, prepend=-1) > 0
+        self.features = self.features.keeping(rows[opens])
+        moves = self.model.moves if isinstance(self.model, PairChain) else self.model
+        return self._build(opens.cumsum() - 1, labels, values, dict(moves.named_parameters()))
+
+    def _build(self, rows: Array, labels: Array, values: Array, moves: Any) -> LinearChain:
+        model = self._new_model(len(self.features.index))
+        as_array(model.weight)[rows, labels] = values
+        model.load_state_dict(moves | {"weight": model.weight})
+        self.model = model.to(self.device)
+        return model
+
+    def shrink(self, limit: int, size_of: Callable[[Scorer], int]) -> LinearChain:
+        """Keep as many of the largest weights as leave the file within `limit` bytes."""
+        self.shrunk = True
+        if context := self.features.context:
+            context = context.limited(limit // _BYTES_PER_USED_WORD)
+            self.features = replace(self.features, context=context)
+        places, values = self.weights()
+        order = np.argsort(-np.abs(values), kind="stable")
+
+        def keep(scorer: LinearScorer, count: int) -> LinearChain:
+            kept = np.sort(order[:count])
+            return scorer._keep(places[kept], values[kept])
+
+        def size_with(count: int) -> int:
+            keep(trial := copy(self), count)
+            return size_of(trial)
+
+        if (least := size_with(1)) > limit:
+            raise InputError(
+                f"max_size is {limit:,} bytes, but the model takes {least:,} before its features' "
+                "weights: its labels, their transitions, and any lexicon and vectors"
+            )
+        counts = range(1, min(len(order), limit // 6) + 1)  # no weight takes fewer bytes
+        return keep(self, bisect_left(counts, True, key=lambda count: size_with(count) > limit))
 
     def encode(self, sentences: Sentences) -> Packed:
         return self.features.encode(sentences)
 
     def contents(self) -> Contents:
         """Only the weights that are not zero."""
-        arrays = {name: as_array(parameter) for name, parameter in self.model.named_parameters()}
-        keys = self.features.index.keys
-        weight = arrays.pop("weight")[: len(keys)]
-        places = np.flatnonzero(weight != 0)
-        rows, labels = np.divmod(places, weight.shape[1])
+        (arrays, details), (places, values) = self.features.contents(), self.weights()
+        rows, labels = np.divmod(places, len(self.label_set.labels))
         arrays |= {
-            "feature_keys": keys,
-            "feature_sizes": np.bincount(rows, minlength=len(keys)).astype(np.uint16),
+            "feature_sizes": np.bincount(rows, minlength=len(self.features.index)).astype("uint16"),
             "weight_labels": labels.astype(np.uint16),
-            "weight_values": weight.ravel()[places],
+            "weight_values": values,
         }
-        return Contents(arrays, {"templates": self.features.templates})
+        moves = list(self.model.named_parameters())[1:]
+        return Contents(arrays | {name: as_array(scores) for name, scores in moves}, details)
 
     def read(self, file: ModelFile) -> Self:
         with file.checking():
-            self.features = _read_features(file)
-            model = self._new_model(num_features := len(self.features.index))
+            self.features = TokenFeatures.read(file)
+            self._count_weights(num_features := len(self.features.index))
         sizes = file.array("feature_sizes", np.uint16, (num_features,))
         labels = file.array("weight_labels", np.uint16, (int(sizes.sum()),))
         values = file.array("weight_values", np.float32, labels.shape)
-        file.require((labels < model.num_labels).all(), "a weight belongs to no label")
-        with torch.no_grad():
-            as_array(model.weight)[np.repeat(np.arange(num_features), sizes), labels] = values
-            for name, parameter in list(model.named_parameters())[1:]:
-                parameter.copy_(torch.tensor(file.array(name, np.float32, tuple(parameter.shape))))
-        self.model = model.to(self.device)
+        file.require((labels < (K := len(self.label_set.labels))).all(), "a weight has no label")
+        shapes = {"transitions": (K, K), "start": (K,), "end": (K,)}
+        moves = {name: torch.tensor(file.array(name, np.float32, s)) for name, s in shapes.items()}
+        self._build(np.repeat(np.arange(num_features), sizes), labels, values, moves)
         return self
-
-
-def _read_features(file: ModelFile) -> TokenFeatures:
-    templates = None
-    if file.details.get("templates") is not None:
-        templates = tuple(map(str, file.detail("templates", list)))
-        file.require(len(templates) <= _MAX_TEMPLATES, "it has too many templates")
-        parse_templates(templates)
-    keys = file.array("feature_keys", np.uint64, (None,))
-    features = TokenFeatures(templates, keys)
-    file.require(len(features.index) == len(keys), "a feature is listed twice")
-    return features

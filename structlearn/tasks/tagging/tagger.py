@@ -1,30 +1,37 @@
-"""From sentences to labels."""
+"""From sentences, or raw text, to labels and entities."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import KW_ONLY, asdict, dataclass
 from importlib import import_module
-from typing import Any, Self
+from typing import Any, Self, overload
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from structlearn import metrics
-from structlearn.errors import InputError
-from structlearn.io.model_file import Contents, ModelFile
+from structlearn.errors import (
+    InputError,
+    NotSupportedError,
+    StructlearnWarning,
+    TrainingInterrupted,
+)
+from structlearn.io.model_file import Contents, ModelFile, model_file_size
 from structlearn.io.text import PathLike
-from structlearn.kernels.runtime.compiled import Array, as_array
-from structlearn.labels import schemes
-from structlearn.padding import PAD
-from structlearn.solvers.base import check_positive
-from structlearn.solvers.result import Check
+from structlearn.io.tokenizer import Tokenizer
+from structlearn.nn.confidences import ScoredSpan
 from structlearn.structures.chain import Chain
 from structlearn.tasks.estimator import Estimator
-from structlearn.tasks.tagging.label_set import MAX_LABELS, LabelSet
+from structlearn.tasks.solver_names import choose_solver
+from structlearn.tasks.tagging import decoding, inspection
+from structlearn.tasks.tagging.calibration import WIDEST, Calibration, typical_calibration
+from structlearn.tasks.tagging.finding import Entity, find_entities, read_tokenizer, with_tokens
+from structlearn.tasks.tagging.label_set import MISS_COST, LabelSet
 from structlearn.tasks.tagging.linear import LinearScorer
 from structlearn.tasks.tagging.scorer import Scorer, Sentences
-from structlearn.tasks.tagging.token_features import as_sentences
+from structlearn.tasks.tagging.token_features import as_sentences, first_token, paired, words_of
+from structlearn.tasks.tagging.training import BestPass, Examples, resolved_params
 
 
 @dataclass(eq=False, repr=False)
@@ -32,43 +39,67 @@ class Tagger(Estimator):
     """Labels each token of a sentence, with a linear chain. It follows scikit-learn's habits.
 
     A sentence is a list of words, which get built-in features that assume no language; or a list of
-    the feature dicts that sklearn-crfsuite takes. Labels are strings or integers.
+    the feature dicts that sklearn-crfsuite takes, which may also hold arrays. Labels are strings or
+    integers, and None is an unknown label.
+
+    >>> tagger = Tagger().fit([["Ana", "sings"], ["dogs", "bark"]], [["N", "V"], ["N", "V"]])
+    >>> tagger.predict([["Ana", "barks"]])
+    [['N', 'V']]
 
     Args:
-        C: the weight of the summed losses; by default 0.1 for the hinge and 5 for the CRF loss.
+        C: the weight of the summed losses. By default 5 for the CRF loss, and 0.1 for the hinge,
+            falling to 0.05 for 4,000 sentences of entities.
         solver: "frank-wolfe" (the default), "cutting-plane", "one-slack", "perceptron", "lbfgs",
             "gradient", or "hmm" for a hidden Markov model of the words alone.
         loss: "hinge", "crf" or "perceptron". Either of `solver` and `loss` implies the other.
+        l1: the weight of ‖w‖₁ in the objective, which makes many weights zero.
         tol: the relative duality gap at which to stop; 0.2 by default. If neither this nor
             `max_passes` is given, L-BFGS makes at most 50 passes.
         max_passes, max_seconds, seed, progress: passed to the solver.
-        scheme: "BIO", "IOB1", "BIOES" or "BILOU" if labels mark entities, None if they do not, or
-            "auto" to tell from the labels. Predictions then always follow the scheme.
+        scheme: a name such as "BIO" if labels mark entities, None if they do not, or "auto" to tell
+            from the labels. Predictions then always follow the scheme.
         miss_cost: with a scheme, the hinge's cost for calling an entity's token O. Every other
             mistake costs 1. A higher cost trades precision for recall.
+        word: the key under which dicts hold the word, which then gets the built-in features too.
+            With `features`, `lexicon` or `vectors` it is "word" by default.
+        features: keys of dicts, such as "pos", that count in windows of five tokens.
+        lexicon: phrases that count as features: a dict from each class to its phrases, or one or
+            more files with a phrase on each line, and perhaps a tab and its class.
+        vectors: word vectors that count as features: a dict, or a file in word2vec's text format.
+        max_size: a limit on the model file, in bytes or such as "0.3MB".
+        calibrate: whether to learn the confidences of `find`. Without `dev`, a tagger of entities
+            trains a second model for that, on four fifths of the sentences.
         backbone: a text encoder on Hugging Face, or its folder, to fine-tune in place of the
             features.
         lr, batch_size: the learning rate and the sentences in a step, for a backbone or the
             gradient solver.
         max_length: the most pieces of words that a backbone sees at once.
         frozen_layers: how many of a backbone's first layers are not trained, which saves time.
-        device: "cpu", "cuda", "cuda:N" or "auto".
+        device: "cpu", "cuda", "cuda:N" or "auto". Without a backbone, only L-BFGS trains there.
 
     Attributes:
-        model_: the fitted `LinearChain`.
+        model_: the fitted `LinearChain`, or with a backbone the network.
         result_: the solver's `Result`, without its state; None for an HMM and after `load`. With
             `dev`, it describes the pass of the lowest objective, which need not be the one kept.
+        tokenizer_: how `find` cuts text, learnt from the training words.
     """
 
     C: float | None = None
     _: KW_ONLY
     solver: str | None = None
     loss: str | None = None
+    l1: float | None = None
     tol: float | None = None
     max_passes: int | None = None
     max_seconds: float | None = None
     scheme: str | None = "auto"
-    miss_cost: float = 3.0
+    miss_cost: float = MISS_COST
+    word: str | None = None
+    features: Sequence[str] | None = None
+    lexicon: PathLike | Sequence[PathLike] | Mapping[str, Any] | None = None
+    vectors: PathLike | Mapping[str, Any] | None = None
+    max_size: int | str | None = None
+    calibrate: bool = True
     backbone: PathLike | None = None
     lr: float | None = None
     batch_size: int | None = None
@@ -78,29 +109,40 @@ class Tagger(Estimator):
     device: str | torch.device = "cpu"
     progress: bool = False
 
-    _KIND, _VERSION = "tagger", 1
+    _KIND, _VERSION = "tagger", 2
+    _NOT_SAVED = ("lexicon", "vectors", "device", "progress")  # the features hold the first two
 
     def __post_init__(self) -> None:
+        self._calibration: Calibration | None
         self._columns: dict[str, Any] = {}  # those of the training file, for the command line
 
     @property
     def classes_(self) -> list[Any]:
         """The labels, in the order of the model's weights."""
-        self._check_fitted()
         return list(self._label_set.labels)
 
     @property
     def scheme_(self) -> str | None:
         """The scheme that the labels follow, if they mark entities."""
-        self._check_fitted()
         return self._label_set.scheme
 
     @property
     def transitions_(self) -> Tensor:
         """The score of each move, (K, K) as [previous, next]; `-inf` if the scheme forbids it."""
-        self._check_fitted()
-        chain: Chain = self.model_([])
+        chain: Chain = self._fitted().model([])
         return chain.transitions.detach().cpu().clone()
+
+    @property
+    def transition_features_(self) -> dict[tuple[Any, Any], float]:
+        """The score of each (previous, next) pair of labels that the scheme allows."""
+        labels, moves = self.classes_, self.transitions_
+        allowed = moves.isfinite().nonzero().tolist()
+        return {(labels[a], labels[b]): moves[a, b].item() for a, b in allowed}
+
+    @property
+    def state_features_(self) -> dict[tuple[str, Any], float]:
+        """The weight of each (feature, label) that has one. A file of version 1 has only hashes."""
+        return inspection.state_features(self._linear())
 
     def fit(
         self,
@@ -114,68 +156,195 @@ class Tagger(Estimator):
     ) -> Self:
         """Train on the sentences `X` and their labels `y`.
 
-        After Ctrl-C the tagger holds the best model so far, and `TrainingInterrupted` is raised.
+        After Ctrl-C or SIGTERM the tagger holds the best model so far, and `TrainingInterrupted`
+        is raised.
 
         Args:
             X, y: n lists of tokens, and n lists of labels of the same lengths.
-            dev: held-out (X, y). The pass of the best `score` on it is kept.
+            dev: held-out (X, y). The pass of the best `score` on it is kept, and calibrated on it.
             sample_weight, checkpoint, resume: as in a solver's `fit`.
         """
-        check_positive("miss_cost", self.miss_cost)
-        X, y = _paired(X, y)
+        X, y = paired(self._tokens(X), y)
+        dev = None if dev is None else paired(self._tokens(dev[0]), dev[1])
         if not any(X):
             raise InputError("X holds no tokens: there is nothing to fit")
-        options = {"sample_weight": sample_weight, "checkpoint": checkpoint, "resume": resume}
         with self._fitting(checkpoint, resume) as device:
+            params = resolved_params(self.get_params(), X, [dev, sample_weight, checkpoint])
             label_set, ys = LabelSet.learn(y, self.scheme)
-            scorer = self._new_scorer(label_set, device)
-            best = None if dev is None else _BestPass(scorer, *_paired(*dev))
-
-            def finish() -> nn.Module:
-                if best is not None:
-                    best.restore()
-                self._scorer = scorer
-                return scorer.finish()
-
-            self._train(lambda: scorer.train(X, ys, best, **options), finish)
+            has_words = params["word"] is not None or isinstance(first_token(X), str)
+            tokenizer = Tokenizer.learn(words_of(X, params["word"])) if has_words else Tokenizer()
+            scorer = self._new_scorer(params, label_set, device)
+            examples, split = Examples(X, y, ys, sample_weight), None
+            if self.calibrate and dev is None:
+                split = examples.split(5 if scorer.quick_to_train else 10, label_set)
+            if split and not scorer.quick_to_train:
+                examples = split[0]
+            self._learn(scorer, tokenizer, examples, dev, checkpoint=checkpoint, resume=resume)
+            if self.calibrate and not self._made_no_step():
+                self._calibration = self._calibrated(dev, split)
         return self
 
-    def _new_scorer(self, label_set: LabelSet, device: torch.device) -> Scorer:
+    def _new_scorer(
+        self, params: dict[str, Any], label_set: LabelSet, device: torch.device
+    ) -> Scorer:
         kind: type[Scorer] = LinearScorer
         if self.backbone is not None:  # this imports transformers, which takes seconds
             kind = import_module("structlearn.tasks.tagging.backbone").BackboneScorer
-        return kind(self.get_params(), label_set, device)
+        return kind(params, label_set, device)
 
-    @property
-    def _label_set(self) -> LabelSet:
-        return self._scorer.label_set
+    def _learn(
+        self,
+        scorer: Scorer,
+        tokenizer: Tokenizer,
+        examples: Examples,
+        dev: tuple[Sentences, Sentences] | None,
+        **saving: Any,
+    ) -> None:
+        """Train and keep a scorer. One that is too large is cut down, and trained again."""
+        best, limit = dev and BestPass(scorer, *dev), scorer.params["max_size"]
 
-    def _takes_dicts(self) -> bool:
-        return isinstance(self._scorer, LinearScorer) and self._scorer.features.templates is None
+        def size_of(candidate: Scorer) -> int:
+            trial = copy(self)
+            trial._scorer, trial.tokenizer_, trial._calibration = candidate, tokenizer, WIDEST
+            return model_file_size(self._KIND, self._VERSION, self._with_params(trial._contents()))
 
-    def predict(self, X: Sentences) -> list[list[Any]]:
-        """The best labels for each sentence."""
-        return _decode(*self._encode(X))
+        def finish() -> nn.Module:
+            nonlocal again
+            if best is not None:
+                best.restore()
+            scorer.finish()
+            if isinstance(scorer, LinearScorer) and limit and size_of(scorer) > limit:
+                again = not scorer.shrunk
+                scorer.shrink(limit, size_of)
+            self._scorer, self.tokenizer_, self._calibration = scorer, tokenizer, None
+            return scorer.model
+
+        again, options = False, {"sample_weight": examples.weights} | saving
+        self._train(lambda: scorer.train(examples.X, examples.ys, best, **options), finish)
+        if again:
+            self._learn(copy(scorer), tokenizer, examples, dev)
+
+    def _calibrated(
+        self, dev: tuple[Sentences, Sentences] | None, split: tuple[Examples, Examples] | None
+    ) -> Calibration | None:
+        scorer, by_likelihood = self._scorer, self._loss() in ("crf", None)
+        if split is None:
+            return dev and Calibration.learn(scorer, *dev, by_likelihood)
+        if scorer.quick_to_train:
+            spent = self.result_.history[-1].seconds if self.result_ else 0
+            if self.max_seconds is not None and 2 * spent > scorer.params["max_seconds"]:
+                return None
+            scorer = self._second_scorer(split[0])
+        return Calibration.learn(scorer, split[1].X, split[1].y, by_likelihood)
+
+    def _second_scorer(self, examples: Examples) -> Scorer:
+        """One like ours, trained on fewer examples. Ours has given any warnings."""
+        ours, second = self._scorer, copy(self)
+        scorer = self._new_scorer(ours.params, ours.label_set, ours.device)
+        if self.progress:
+            logging.getLogger("structlearn").info("training a second model, to calibrate on")
+        try:
+            with warnings.catch_warnings(action="ignore", category=StructlearnWarning):
+                second._learn(scorer, self.tokenizer_, examples, None)
+        except TrainingInterrupted:
+            raise TrainingInterrupted(self.result_) from None
+        return second._scorer
+
+    def _loss(self) -> str | None:
+        if self.backbone is not None:
+            return self.loss or "crf"
+        return choose_solver(self.solver, self.loss, others=["hmm"])[1]
+
+    def predict(self, X: Sentences, *, given: Sentences | None = None) -> list[list[Any]]:
+        """The best labels for each sentence, among those that agree with any `given` labels.
+
+        `given` has a label for each token, or None where the tagger is to choose.
+        """
+        if given is not None:
+            X, given = paired(X, given, "given")
+        return decoding.decode(self._fitted(), self._encode(X), given)
 
     def predict_marginals(self, X: Sentences) -> list[list[dict[Any, float]]]:
         """For each token, the probability of each label.
 
-        Only the CRF loss and the HMM train these as probabilities. After other losses they rank
-        labels and tokens by confidence, but are not calibrated.
+        The CRF loss and the HMM train these as probabilities. After other losses they are so only
+        if `fit` has calibrated them; otherwise they merely rank labels and tokens.
         """
-        scorer, xs = self._encode(X)
-        labels = self._label_set.labels
-        rows = _for_each(scorer, xs, Chain.marginals)
+        labels = self.classes_
+        rows = self._for_each(X, lambda chain: decoding.by_row(chain, chain.marginals()))
         return [[dict(zip(labels, token, strict=True)) for token in row.tolist()] for row in rows]
 
-    def _encode(self, X: Sentences) -> tuple[Scorer, Sequence[Any]]:
-        self._check_fitted()
-        return self._scorer, self._scorer.encode(as_sentences(X, "X"))
+    def predict_topk(self, X: Sentences, k: int) -> list[list[tuple[list[Any], float]]]:
+        """Each sentence's `k` best labellings, or as many as it has, each with its probability."""
+        return self._for_each(X, lambda chain: decoding.top_labellings(chain, k, self.classes_))
+
+    def explain(self, sentence: Sequence[Any]) -> list[inspection.Explanation]:
+        """For each token of one sentence, its label and the reasons for it."""
+        scorer, (sentence,) = self._linear(), as_sentences([sentence], "[sentence]")
+        return self._for_each([sentence], lambda c: [inspection.explain(scorer, sentence, c)])[0]
+
+    @overload
+    def find(self, text: str, tokens: Any = None) -> list[Entity]: ...  # type: ignore[overload-overlap]
+    @overload
+    def find(self, text: Iterable[str], tokens: Any = None) -> Iterator[list[Entity]]: ...
+    def find(self, text: Any, tokens: Any = None) -> list[Entity] | Iterator[list[Entity]]:
+        """The entities in raw text, with offsets and confidences; for plain tags, every token.
+
+        Args:
+            text: one string; or many, which are then read a batch at a time as results are taken.
+            tokens: in place of those of `tokenizer_`: a list of (start, end) or (token, start,
+                end), one such list for each of many texts, or a function from a text to its list.
+        """
+        scorer, calibration = self._fitted(), self._calibration
+        if tokens is None and self._takes_dicts():
+            raise InputError("this model needs dicts, so give find tokens as (dict, start, end)")
+        if calibration is None:
+            calibration = typical_calibration(self._loss(), scorer.label_set)
+            message = (
+                "this model is not calibrated, so its confidences are rough. Train with dev data"
+            )
+            warnings.warn(message, StructlearnWarning, stacklevel=2)
+
+        def spans_of(X: Sentences) -> list[list[ScoredSpan]]:
+            xs, label_set = self._encode(X), scorer.label_set
+            return decoding.for_each(scorer, xs, lambda c, _: calibration.spans(c, label_set))
+
+        pairs = with_tokens(text, self.tokenizer_ if tokens is None else tokens)
+        found = find_entities(pairs, spans_of)
+        return next(found) if isinstance(text, str) else found
 
     def score(self, X: Sentences, y: Sentences) -> float:
         """Entity F1 if the labels mark entities, and otherwise the share of right labels."""
-        X, y = _paired(X, y)
-        return _score(y, self.predict(X), self._label_set)
+        X, y = paired(X, y)
+        return decoding.score(y, self.predict(X), self._label_set)
+
+    def _fitted(self) -> Scorer:
+        self._check_fitted()
+        return self._scorer
+
+    def _linear(self) -> LinearScorer:
+        if not isinstance(scorer := self._fitted(), LinearScorer):
+            raise NotSupportedError("a tagger with a backbone has no features to show")
+        return scorer
+
+    @property
+    def _label_set(self) -> LabelSet:
+        return self._fitted().label_set
+
+    def _takes_dicts(self) -> bool:
+        return isinstance(self._scorer, LinearScorer) and not self._scorer.features.takes_words
+
+    def _tokens(self, X: Sentences) -> Sentences:
+        X = as_sentences(X, "X")
+        return X if self.backbone is None or self.word is None else words_of(X, self.word)
+
+    def _encode(self, X: Sentences) -> Sequence[Any]:
+        return self._fitted().encode(self._tokens(X))
+
+    def _for_each(self, X: Sentences, question: Callable[[Chain], Iterable[Any]]) -> list[Any]:
+        """Each sentence's answer, from its chain at the calibrated temperature."""
+        xs, scaled = self._encode(X), (self._calibration or Calibration()).scaled
+        return decoding.for_each(self._scorer, xs, lambda chain, _: question(scaled(chain)))
 
     @classmethod
     def load(cls, path: PathLike, *, device: str | torch.device = "cpu") -> Self:
@@ -183,96 +352,17 @@ class Tagger(Estimator):
         return cls._load(path, device)
 
     def _contents(self) -> Contents:
-        arrays, details = self._scorer.contents()
-        labels = {"labels": self._label_set.labels, "scheme": self._label_set.scheme}
-        return Contents(arrays, details | labels | {"columns": self._columns})
+        (arrays, details), label_set = self._scorer.contents(), self._scorer.label_set
+        details |= {
+            "labels": label_set.labels,
+            "scheme": label_set.scheme,
+            "columns": self._columns,
+        }
+        details |= {"tokenizer": asdict(self.tokenizer_), "calibration": self._calibration}
+        return Contents(arrays, details)
 
     def _restore(self, file: ModelFile, device: torch.device) -> nn.Module:
-        with file.checking():
-            label_set = _read_labels(file)
-            label_set.constraints()
-        self._scorer = self._new_scorer(label_set, device).read(file)
-        self._columns = file.detail("columns", dict)
+        self._scorer = self._new_scorer(self.get_params(), LabelSet.read(file), device).read(file)
+        self._columns, self._calibration = file.detail("columns", dict), Calibration.read(file)
+        self.tokenizer_ = read_tokenizer(file)
         return self._scorer.model
-
-
-def _read_labels(file: ModelFile) -> LabelSet:
-    labels, scheme = file.detail("labels", list), file.details.get("scheme")
-    sound = (
-        set(map(type, labels)) in ({str}, {int}, {bool})
-        and len(set(labels)) == len(labels) <= MAX_LABELS
-    )
-    file.require(sound, "its labels are not distinct strings or integers")
-    return LabelSet(labels, None if scheme is None else schemes.scheme_name(scheme))
-
-
-class _BestPass:
-    """A solver's callback, which remembers the weights of the best score on held-out data."""
-
-    def __init__(self, scorer: Scorer, X: Sentences, y: Sentences) -> None:
-        self._scorer, self._X, self._y = scorer, X, y
-        self._xs: Sequence[Any] | None = None
-        self._best: dict[str, Tensor] = {}
-        self._score, self._passes = -1.0, 0
-
-    def __call__(self, check: Check) -> None:
-        if self._xs is None:  # only now does the scorer know its features
-            self._xs = self._scorer.encode(self._X)
-        score = _score(self._y, _decode(self._scorer, self._xs), self._scorer.label_set)
-        if check.passes > 0 and score >= self._score:
-            state = self._scorer.model.state_dict()
-            self._best = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
-            self._score, self._passes = score, check.passes
-
-    def restore(self) -> None:
-        if self._best:
-            self._scorer.model.load_state_dict(self._best)
-            log = logging.getLogger("structlearn")
-            log.info(
-                "keeping pass %d, whose score on the dev data is %.2f%%",
-                self._passes,
-                100 * self._score,
-            )
-
-
-def _paired(X: Any, y: Any) -> tuple[list[Sequence[Any]], list[Sequence[Any]]]:
-    X, y = as_sentences(X, "X"), as_sentences(y, "y")
-    if len(X) != len(y):
-        raise InputError(f"X has {len(X)} sentences, but y has {len(y)}")
-    for index, (tokens, labels) in enumerate(zip(X, y, strict=True)):
-        if len(tokens) != len(labels):
-            raise InputError(
-                f"X[{index}] has {len(tokens)} tokens, but y[{index}] has {len(labels)} labels"
-            )
-    return X, y
-
-
-def _for_each(
-    scorer: Scorer, xs: Sequence[Any], question: Callable[[Chain], Tensor]
-) -> list[Array]:
-    """The answer for each sentence, (T, ...), from batches of like length."""
-    answers: dict[int, Array] = {}
-    with torch.no_grad():
-        for indices, chain in scorer.chains(xs):
-            mask = as_array(chain._mask())
-            rows = np.split(as_array(question(chain))[mask], mask.sum(1).cumsum()[:-1])
-            answers.update(zip(indices.tolist(), rows, strict=True))
-    return [answers[index] for index in range(len(xs))]
-
-
-def _decode(scorer: Scorer, xs: Sequence[Any]) -> list[list[Any]]:
-    names = np.array(scorer.label_set.labels, object)
-    return [names[path].tolist() for path in _for_each(scorer, xs, _best_labels)]
-
-
-def _best_labels(chain: Chain) -> Tensor:
-    labels = chain.argmax()
-    if ((labels == PAD) & chain._mask()).any():
-        raise InputError("a sentence's scores overflowed; scale its feature values down")
-    return labels
-
-
-def _score(y_true: Sentences, y: Sentences, label_set: LabelSet) -> float:
-    if label_set.scheme is None:
-        return metrics.accuracy(y_true, y)
-    return metrics.entity_report(y_true, y).overall.f1

@@ -1,20 +1,30 @@
 """Turns sentences, of words or of feature dicts, into the sparse inputs of a `LinearChain`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from numbers import Real
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, islice
+from typing import Any, Self
 
 import numpy as np
 
-from structlearn.errors import InputError, InputTypeError
+from structlearn.errors import DataWarning, InputError, InputTypeError
+from structlearn.io.model_file import Contents, ModelFile, pack_strings
 from structlearn.kernels.runtime.compiled import Array
 from structlearn.kernels.sparse_product import SparseRows
 from structlearn.models.packed import Packed, bounds_of
-from structlearn.tasks.tagging.hashing import FeatureIndex, hash_strings, sparse_rows
+from structlearn.tasks.tagging.dict_features import dict_entries
+from structlearn.tasks.tagging.entity_context import CONTEXT_COLUMNS, EntityContext
+from structlearn.tasks.tagging.entries import Entries, one_below_another, side_by_side
+from structlearn.tasks.tagging.hashing import FeatureIndex, sparse_rows
+from structlearn.tasks.tagging.lexicon import Lexicon
 from structlearn.tasks.tagging.scorer import Sentences
-from structlearn.tasks.tagging.word_features import word_keys
+from structlearn.tasks.tagging.vectors import WordVectors
+from structlearn.tasks.tagging.word_features import WordTable, parse_templates
 
-_SENTENCES_AT_ONCE = 4096  # their keys take twice the memory of their columns
+_SENTENCES_AT_ONCE, _WITH_VECTORS = 4096, 512  # their keys take twice the memory of their columns
+_MOST_TEMPLATES, _MOST_DICT_KEYS = 1000, 100
 
 
 def as_sentences(sentences: Any, name: str) -> list[Sequence[Any]]:
@@ -30,90 +40,219 @@ def as_sentences(sentences: Any, name: str) -> list[Sequence[Any]]:
     return listed
 
 
-def holds_words(sentences: Sentences) -> bool:
-    """Whether the first token is a word, rather than a collection of features."""
-    return isinstance(next((sentence[0] for sentence in sentences if sentence), ""), str)
+def paired(X: Any, y: Any, name: str = "y") -> tuple[Sentences, Sentences]:
+    """Sentences and their labels, which must be of the same lengths."""
+    X, y = as_sentences(X, "X"), as_sentences(y, name)
+    if len(X) != len(y):
+        raise InputError(f"X has {len(X)} sentences, but {name} has {len(y)}")
+    for index, (tokens, labels) in enumerate(zip(X, y, strict=True)):
+        if len(tokens) != len(labels):
+            raise InputError(
+                f"X[{index}] has {len(tokens)} tokens, but {name}[{index}] has {len(labels)} labels"
+            )
+    return X, y
 
 
+def first_token(sentences: Sentences) -> Any:
+    """It shows whether the sentences hold words or features."""
+    return next(chain.from_iterable(sentences), "")
+
+
+def words_of(sentences: Sentences, key: str | None, first: int = 0) -> Sentences:
+    """The words of sentences numbered from `first`: their tokens, or their dicts' `key`."""
+    if key is not None and not isinstance(first_token(sentences), str):
+        sentences = _values_of(sentences, key, first)
+    if not set(map(type, chain.from_iterable(sentences))) <= {str}:
+        for index, sentence in enumerate(sentences, first):
+            for token in (token for token in sentence if not isinstance(token, str)):
+                raise InputTypeError(f"X[{index}] holds {token!r:.60} where a word is expected")
+    return sentences
+
+
+def _values_of(sentences: Sentences, key: str, first: int) -> Sentences:
+    for index, sentence in enumerate(sentences, first):
+        for token in sentence:
+            if not isinstance(token, dict | Mapping) or key not in token:
+                raise InputError(
+                    f"X[{index}] holds {token!r:.60} where a dict with the key {key!r} is expected"
+                )
+    return [[token[key] for token in sentence] for sentence in sentences]
+
+
+@dataclass(eq=False)
 class TokenFeatures:
     """The features that a tagger knows.
 
     Args:
-        templates: those of `word_features` if tokens are words; None if they are feature dicts.
-        keys: the known features, in the order of their columns.
+        templates: those of `word_features`; None if tokens have no words.
+        word: the key of the word, if tokens are dicts and have one.
+        columns: the keys whose values templates name as column0, column1 and so on.
+        context: gives more attributes for templates to name.
+        dict_keys: some of the other keys that training saw.
+        names: of the features in `index`; None until `keeping`, and in a file of version 1.
     """
 
-    def __init__(self, templates: tuple[str, ...] | None, keys: Array | None = None) -> None:
-        self.templates, self.index = templates, FeatureIndex(keys)
+    templates: tuple[str, ...] | None
+    word: str | None = None
+    columns: Sequence[str] = ()
+    lexicon: Lexicon | None = None
+    vectors: WordVectors | None = None
+    context: EntityContext | None = None
+    dict_keys: Sequence[str] = ()
+    index: FeatureIndex = field(default_factory=FeatureIndex)
+    names: Array | None = None
 
-    def encode(self, sentences: Sentences, learn: bool = False) -> Packed:
-        """A sparse matrix (T, F) per sentence. New features are added if `learn`, else ignored."""
-        bounds = bounds_of([len(sentence) for sentence in sentences])
-        if self.templates is None:
-            rows = self._of_dicts(sentences, learn)
-        else:
-            rows = self._of_words(sentences, bounds, self.templates, learn)
-        return Packed(rows, bounds, max(len(self.index), 1))
+    def __post_init__(self) -> None:
+        # For each run of new columns: what can name them, and the places at which they first stood.
+        self._origins: list[tuple[Callable[[Array], Array], Array]] = []
 
-    def _of_words(
-        self, sentences: Sentences, bounds: Array, templates: tuple[str, ...], learn: bool
-    ) -> SparseRows:
-        columns = np.empty((bounds[-1], len(templates)), np.int32)
-        for first in range(0, len(sentences), _SENTENCES_AT_ONCE):
-            piece = sentences[first : first + _SENTENCES_AT_ONCE]
-            span = bounds[first : first + len(piece) + 1]
-            try:
-                keys = word_keys(piece, span - span[0], templates)
-            except TypeError:
-                index, token = next(
-                    (i, t) for i, s in enumerate(piece, first) for t in s if not isinstance(t, str)
-                )
-                raise InputTypeError(
-                    f"X[{index}] holds {token!r:.60} where a word is expected"
-                ) from None
-            columns[span[0] : span[-1]] = self.index.columns(keys.ravel(), learn).reshape(
-                keys.shape
-            )
-        return sparse_rows(columns.ravel(), np.arange(len(columns) + 1) * len(templates))
+    @property
+    def takes_words(self) -> bool:
+        """Whether words alone are all that tokens need."""
+        return self.templates is not None and not self.columns and not self.dict_keys
 
-    def _of_dicts(self, sentences: Sentences, learn: bool) -> SparseRows:
-        numbers: dict[str, int] = {}
-        entries, values, starts = [], [], [0]
-        for index, sentence in enumerate(sentences):
-            for token in sentence:
-                if isinstance(token, str):
-                    raise InputTypeError(
-                        f"X[{index}] holds the word {token!r:.60} where features are expected"
-                    )
-                for name, value in _flatten(token, "", index):
-                    entries.append(numbers.setdefault(name, len(numbers)))
-                    values.append(value)
-                starts.append(len(entries))
-        columns = self.index.columns(hash_strings(list(numbers)), learn)[
-            np.array(entries, np.int64)
+    def encode(self, sentences: Sentences, learn: bool = False, training: bool = False) -> Packed:
+        """A sparse matrix (T, F) per sentence. New features are added if `learn`, else ignored.
+
+        `training` says that `context` was learnt from these very sentences.
+        """
+        token = first_token(sentences)
+        if learn and isinstance(token, Mapping):
+            self.dict_keys = list(islice(self._own_keys(sentences), _MOST_DICT_KEYS))
+        size = _SENTENCES_AT_ONCE if isinstance(token, str) and not self.vectors else _WITH_VECTORS
+        pieces = [
+            self.entries(sentences[first : first + size], first, training)
+            for first in range(0, max(len(sentences), 1), size)
         ]
-        return sparse_rows(columns, np.array(starts), np.array(values, np.float32))
+        rows = one_below_another([side_by_side([self._rows(e, learn) for e in p]) for p in pieces])
+        if not learn and isinstance(token, Mapping):
+            self._check_keys(sentences)
+        return Packed(rows, bounds_of(list(map(len, sentences))), max(len(self.index), 1))
 
+    def entries(self, sentences: Sentences, first: int, training: bool) -> Iterator[Entries]:
+        """What each source of features finds in sentences that are numbered from `first`."""
+        if self.templates is not None:
+            yield from self._word_entries(sentences, self.templates, first, training)
+        if not self.takes_words:
+            yield from self._dict_entries(sentences, first)
 
-def _flatten(features: Any, prefix: str, sentence: int) -> Iterator[tuple[str, float]]:
-    """The names and values in one token's features, as python-crfsuite reads them."""
-    if isinstance(features, Mapping):
-        for key, value in features.items():
-            name = f"{prefix}{key}"
-            if isinstance(value, str):
-                yield f"{name}:{value}", 1.0
-            elif not isinstance(value, Real | np.bool_):
-                yield from _flatten(value, name + ":", sentence)
-            elif not abs(float(value)) < 1e38:  # the largest float32
-                raise InputError(f"X[{sentence}] gives the feature {name!r} the value {value}")
-            elif value:
-                yield name, float(value)
-    elif isinstance(features, list | tuple | set | frozenset) and all(
-        isinstance(s, str) for s in features
-    ):
-        yield from ((prefix + name, 1.0) for name in sorted(features))
-    else:
-        raise InputTypeError(
-            f"X[{sentence}] holds {prefix}{features!r:.60}, but a feature is a string, a number, "
-            "a list of strings or a dict of those"
+    def _dict_entries(self, sentences: Sentences, first: int) -> list[Entries]:
+        if self.templates is None:
+            return dict_entries(sentences, first, ())
+        return (
+            dict_entries(sentences, first, {self.word or "", *self.columns})
+            if self.dict_keys
+            else []
         )
+
+    def _word_entries(
+        self, sentences: Sentences, templates: tuple[str, ...], first: int, training: bool
+    ) -> Iterator[Entries]:
+        by_sentence = words_of(sentences, self.word, first)
+        words, bounds = list(chain.from_iterable(by_sentence)), bounds_of(list(map(len, sentences)))
+        columns: dict[str, Sequence[str]] = {
+            f"column{number}": list(
+                map(str, chain.from_iterable(_values_of(sentences, key, first)))
+            )
+            for number, key in enumerate(self.columns)
+        }
+        if self.context is not None:
+            columns |= self.context.columns(by_sentence, first if training else None)
+        table = WordTable(words, bounds, columns, templates)
+        keys = table.keys()
+        names = partial(table.names, rename=self._with_column_name)
+        yield Entries(keys.ravel(), np.arange(len(keys) + 1) * keys.shape[1], None, names)
+        if self.lexicon is not None:
+            yield self.lexicon.entries(by_sentence)
+        if self.vectors is not None:
+            yield from self.vectors.entries(words, bounds)
+
+    def _with_column_name(self, part: str) -> str:
+        name, bracket, offset = part.partition("[")
+        is_column = name.startswith("column")
+        return f"{self.columns[int(name[6:])] if is_column else name}{bracket}{offset}"
+
+    def _rows(self, entries: Entries, learn: bool) -> SparseRows:
+        known, columns = len(self.index), self.index.columns(entries.keys, learn)
+        if learn:  # new columns are numbered as they come
+            new = np.arange(known, len(self.index), dtype=columns.dtype)
+            self._origins.append((entries.names, np.maximum.accumulate(columns).searchsorted(new)))
+        return sparse_rows(columns, entries.starts, entries.values)
+
+    def _own_keys(self, sentences: Sentences) -> Iterator[str]:
+        """The keys of the tokens' dicts, but for those of the word and the columns."""
+        dicts = (t for t in chain.from_iterable(sentences) if isinstance(t, dict | Mapping))
+        keys = dict.fromkeys(chain.from_iterable(dicts))
+        return (str(key) for key in keys if key != self.word and key not in self.columns)
+
+    def _check_keys(self, sentences: Sentences) -> None:
+        keys = list(self._own_keys(sentences))
+        if not (keys or self.dict_keys) or not set(keys).isdisjoint(self.dict_keys):
+            return
+        if self.takes_words or not any(  # `dict_keys` may not be complete
+            (self.index.columns(entries.keys, add=False) >= 0).any()
+            for entries in self._dict_entries(sentences, 0)
+        ):
+            seen = f", which had {list(self.dict_keys[:5])}" if self.dict_keys else ""
+            message = f"none of the feature dicts' keys, {keys[:5]}, was seen in training{seen}"
+            warnings.warn(message, DataWarning, stacklevel=6)
+
+    def keeping(self, columns: Array) -> Self:
+        """These features, with only the rising `columns` of the index."""
+        if self.names is not None:
+            names = self.names[columns]
+        else:
+            bounds = bounds_of([len(places) for _, places in self._origins])
+            shares = np.split(columns, np.searchsorted(columns, bounds[1:-1]))
+            runs = zip(self._origins, shares, bounds, strict=False)
+            names = np.concatenate([name(places[own - at]) for (name, places), own, at in runs])
+        return replace(self, index=FeatureIndex(self.index.keys[columns]), names=names)
+
+    def contents(self) -> Contents:
+        """What `read` needs."""
+        lists = {
+            "feature_names": self.names,
+            "lexicon": self.lexicon and self.lexicon.lines,
+            "vector_words": self.vectors and self.vectors.rows,
+        }
+        arrays: dict[str, Array] = {k: pack_strings(v) for k, v in lists.items() if v is not None}
+        arrays["feature_keys"] = self.index.keys
+        if self.context is not None:
+            arrays |= self.context.arrays()
+        if self.vectors is not None:
+            arrays["vectors"] = self.vectors.table
+        keys = {"word": self.word, "columns": list(self.columns), "others": list(self.dict_keys)}
+        return Contents(arrays, {"templates": self.templates, "keys": keys})
+
+    @classmethod
+    def read(cls, file: ModelFile) -> Self:
+        """From a file of any version."""
+        keys = file.array("feature_keys", np.uint64, (None,))
+        self = cls(None, index=FeatureIndex(keys))
+        file.require(len(self.index) == len(keys), "a feature is listed twice")
+        if file.version > 1:
+            self._read_additions(file)
+        if file.details.get("templates") is not None:
+            self.templates = tuple(map(str, file.detail("templates", list)))
+            file.require(len(self.templates) <= _MOST_TEMPLATES, "it has too many templates")
+            columns = [f"column{number}" for number in range(len(self.columns))]
+            parse_templates(self.templates, (*columns, *(CONTEXT_COLUMNS if self.context else ())))
+        return self
+
+    def _read_additions(self, file: ModelFile) -> None:
+        keys = file.detail("keys", dict)
+        self.word = keys.get("word")
+        self.columns, self.dict_keys = keys.get("columns", ()), keys.get("others", ())
+        lists = [[self.word or ""], self.columns, self.dict_keys]
+        sound = all(isinstance(each, list) and set(map(type, each)) <= {str} for each in lists)
+        file.require(sound, "its 'keys' are not strings")
+        if "feature_names" in file.arrays:
+            self.names = np.array(file.strings("feature_names"), object)
+            file.require(len(self.names) == len(self.index), "its features and names differ")
+        if "common_words" in file.arrays:
+            self.context = EntityContext.read(file)
+        if "lexicon" in file.arrays:
+            self.lexicon = Lexicon(file.strings("lexicon"))
+        if "vectors" in file.arrays:
+            words = file.strings("vector_words")
+            self.vectors = WordVectors(words, file.array("vectors", np.float16, (len(words), None)))

@@ -1,0 +1,80 @@
+"""What a linear tagger has learnt, and why it labels a sentence as it does."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from structlearn.kernels.runtime.compiled import Array, as_array
+from structlearn.structures.chain import Chain
+from structlearn.tasks.tagging.decoding import best_paths
+from structlearn.tasks.tagging.linear import LinearScorer
+
+
+class Explanation(NamedTuple):
+    """Why a token has `label` and not `runner_up`, the likeliest other label.
+
+    `reasons` holds how much each feature, and each neighbour's label, speaks for the one over the
+    other, the strongest first. They sum to what the sentence's score would lose by that one change.
+
+    >>> Explanation("VERB", "NOUN", {"lower[-1]=to": 0.8, "suffix1[0]=k": -0.1}).label
+    'VERB'
+    """
+
+    label: Any
+    runner_up: Any
+    reasons: dict[str, float]
+
+
+def state_features(scorer: LinearScorer) -> dict[tuple[str, Any], float]:
+    """The weight of each (feature, label) that has one."""
+    features, labels = scorer.features, np.array(scorer.label_set.labels, object)
+    names = features.names
+    if names is None:
+        names = np.array([f"#{key:016x}" for key in features.index.keys.tolist()], object)
+    places, values = scorer.weights()
+    pairs = zip(names[places // len(labels)], labels[places % len(labels)], strict=True)
+    return dict(zip(pairs, values.tolist(), strict=True))
+
+
+def explain(scorer: LinearScorer, sentence: Sequence[Any], chain: Chain) -> list[Explanation]:
+    """`chain` is the sentence's, at the temperature at which its marginals are wanted."""
+    if not sentence:
+        return []
+    labels, weight = scorer.label_set.labels, as_array(scorer.model.weight)
+    path, marginals = as_array(best_paths(chain))[0], as_array(chain.marginals())[0]
+    marginals[np.arange(len(path)), path] = -inf
+    others = marginals.argmax(1)
+    reasons = [defaultdict[str, float](float) for _ in path]
+    for entries in scorer.features.entries([sentence], 0, training=False):
+        columns = scorer.features.index.columns(entries.keys, add=False)
+        places = np.flatnonzero(columns >= 0)
+        tokens, rows = np.searchsorted(entries.starts, places, "right") - 1, columns[places]
+        shares = weight[rows, path[tokens]] - weight[rows, others[tokens]]
+        shares *= 1 if entries.values is None else entries.values[places]
+        for token, name, share in zip(tokens, entries.names(places), shares.tolist(), strict=True):
+            reasons[token][name] += share
+    for token, name, share in _moves(scorer.model([]), labels, path, others):
+        reasons[token][name] = share
+    strongest = [sorted(own.items(), key=lambda reason: -abs(reason[1])) for own in reasons]
+    return [
+        Explanation(labels[best], labels[other], {name: share for name, share in own if share})
+        for best, other, own in zip(path, others, strongest, strict=True)
+    ]
+
+
+def _moves(
+    chain: Chain, labels: list[Any], path: Array, others: Array
+) -> Iterator[tuple[int, str, float]]:
+    """What the moves into and out of each token say. A forbidden one says `inf`."""
+    _, moves, start, end, _ = map(as_array, chain._scores())
+    for t, (best, other) in enumerate(zip(path, others, strict=True)):
+        before = (f"after {labels[path[t - 1]]}", moves[path[t - 1]]) if t else ("first", start)
+        is_last = t + 1 == len(path)
+        after = (
+            ("last", end) if is_last else (f"before {labels[path[t + 1]]}", moves[:, path[t + 1]])
+        )
+        for name, scores in (before, after):
+            yield t, f"<{name}>", float(scores[best] - scores[other])
