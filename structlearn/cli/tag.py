@@ -3,15 +3,18 @@
 import argparse
 import json
 import os
+from typing import Any
 
 from structlearn.cli import common
 from structlearn.cli.common import Commands, add_command, say
 from structlearn.errors import InputError
-from structlearn.io.token_layout import FORMATS
-from structlearn.io.tokens import TokenFile
+from structlearn.io.tokens import FORMATS, TokenFile
+from structlearn.labels.schemes import SCHEMES, detect_scheme, scheme_name
 from structlearn.tasks.solver_names import LOSS_NAMES, SOLVERS, choose_solver
 
-_FILE_HELP = "a CoNLL-U or column file, which may be gzipped; - for standard input"
+_FILE_HELP = (
+    "a token file (CoNLL-U, columns, JSON Lines, ...), which may be gzipped; - for standard input"
+)
 
 
 def register(commands: Commands) -> None:
@@ -25,7 +28,7 @@ def register(commands: Commands) -> None:
     train.add_argument("--dev", metavar="FILE", help="keep the pass that scores best on this file")
     train.add_argument("--loss", choices=LOSS_NAMES, help="what to minimise (default: hinge)")
     train.add_argument(
-        "--scheme", help="BIO, IOB1, BIOES, BILOU or none (default: told from the labels)"
+        "--scheme", help=f"{', '.join(SCHEMES)} or none (default: told from the labels)"
     )
     train.add_argument("--miss-cost", type=float, metavar="X", help="of calling an entity's word O")
     common.add_training_options(train, [*SOLVERS, "hmm"])
@@ -40,6 +43,11 @@ def register(commands: Commands) -> None:
         help=_FILE_HELP + ". It may also be tokenised text, a sentence a line",
     )
     predict.add_argument("-o", "--output", metavar="OUT", help="default: standard output")
+    predict.add_argument(
+        "--escape-formulas",
+        action="store_true",
+        help="put a ' before each cell that a spreadsheet would run as a formula",
+    )
 
     evaluate = add_command(actions, "eval", "score a tagger on a labelled file", _evaluate)
     evaluate.add_argument("model", metavar="MODEL")
@@ -60,8 +68,15 @@ def _add_file_options(parser: argparse.ArgumentParser) -> None:
         help="upos, xpos, another column's name, or its number from 1 "
         "(default: the model's; in training UPOS, or the last)",
     )
+    parser.add_argument("--word", metavar="COLUMN", help="default: the first that holds no ids")
     parser.add_argument(
-        "--word", metavar="COLUMN", help="default: the first that does not number the words"
+        "--sentence", metavar="COLUMN", help="a column in which a new value starts a new sentence"
+    )
+    parser.add_argument(
+        "--label-names",
+        type=lambda names: [name.strip() for name in names.split(",")],
+        metavar="NAME,...",
+        help="what the labels 0, 1, 2, ... stand for",
     )
     parser.add_argument(
         "--format", choices=FORMATS, default="auto", help="default: told from the content"
@@ -69,38 +84,36 @@ def _add_file_options(parser: argparse.ArgumentParser) -> None:
     common.add_encoding_option(parser)
 
 
-def _file_options(arguments: argparse.Namespace) -> dict[str, str]:
-    return {"encoding": arguments.encoding, "format": arguments.format, "word": arguments.word}
+def _file_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    names = ("encoding", "format", "word", "sentence", "label_names")
+    return {name: getattr(arguments, name) for name in names}
+
+
+def _read(path: str, arguments: argparse.Namespace) -> tuple[TokenFile, tuple[Any, ...]]:
+    """A labelled file, and its words and labels."""
+    file = TokenFile(path, names=[arguments.label], **_file_options(arguments))
+    return file, file.tagged(None if arguments.label is None else file.column(arguments.label))
 
 
 def _train(arguments: argparse.Namespace) -> None:
     choose_solver(arguments.solver, arguments.loss, others=["hmm"])
     common.check_outputs(arguments, arguments.file, arguments.dev)
-    file = TokenFile(arguments.file, **_file_options(arguments))
-    column = file.column(arguments.label)
-    words, labels = file.tagged(column)
-    dev = None
-    if arguments.dev:
-        dev_file = TokenFile(arguments.dev, **_file_options(arguments))
-        dev = dev_file.tagged(dev_file.column(arguments.label))
+    settings = common.training_settings(arguments, "loss", "scheme", "miss_cost")
+    scheme = settings.get("scheme", "auto")
+    if scheme.lower() == "none":
+        scheme = settings["scheme"] = None
+    file, (words, labels) = _read(arguments.file, arguments)
+    dev = _read(arguments.dev, arguments)[1] if arguments.dev else None
     if not arguments.quiet:
-        say(
-            f"read {len(words):,} sentences, {sum(map(len, words)):,} words and "
-            f"{len(set().union(*labels)):,} labels from {file.layout.title(column)}"
-        )
+        found = detect_scheme(labels) if scheme == "auto" else scheme and scheme_name(scheme)
+        say(file.describe(words, labels, found))
 
+    from structlearn.tasks.tagging import token_files
     from structlearn.tasks.tagging.tagger import Tagger
 
-    settings = common.training_settings(arguments, "loss", "scheme", "miss_cost")
-    if settings.get("scheme", "").lower() == "none":
-        settings["scheme"] = None
     tagger = Tagger(**settings)
-    tagger._columns = {
-        "format": file.layout.format,
-        "width": file.layout.width,
-        "label": file.layout.name_of(column),
-        "word": arguments.word,
-    }
+    chosen = {name: getattr(arguments, name) for name in ("word", "sentence", "label_names")}
+    token_files.remember_columns(tagger, file, **chosen)
     common.train_and_save(arguments, tagger, words, labels, dev=dev)
 
 
@@ -112,7 +125,12 @@ def _predict(arguments: argparse.Namespace) -> None:
         raise InputError(f"{arguments.output}: writing here would destroy the model")
     tagger = Tagger.load(arguments.model, device=arguments.device)
     token_files.predict_file(
-        tagger, arguments.file, arguments.output, arguments.label, **_file_options(arguments)
+        tagger,
+        arguments.file,
+        arguments.output,
+        arguments.label,
+        arguments.escape_formulas,
+        **_file_options(arguments),
     )
 
 

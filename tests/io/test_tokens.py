@@ -123,7 +123,7 @@ def test_the_limits(write, monkeypatch):
         read_tagged(write("a\tX\n" + "b" * (text.MAX_LINE_LENGTH + 1)))
     with pytest.raises(FileFormatError, match="unpacks to over 100 times"):
         sum(1 for _ in text.read_lines(write(gzip.compress((b"a" * 999 + b"\n") * 17_000))))
-    monkeypatch.setattr("structlearn.io.tokens.MAX_SENTENCE_LINES", 10)
+    monkeypatch.setattr("structlearn.io.tokens.table.MAX_SENTENCE_LINES", 10)
     with pytest.raises(FileFormatError, match="no blank line ends the sentence"):
         read_tagged(write("a\tX\n" * 11))
 

@@ -13,7 +13,10 @@ import pytest
 import structlearn as sl
 from benchmarks.data import treebank
 from structlearn.cli import main
+from structlearn.io.tokens import TokenFile
+from tests.io import test_token_formats as formats
 from tests.io.test_tokens import LABELS, WORDS, columns, conllu
+from tests.io.token_writers import WRITERS
 
 PROGRAM = [sys.executable, "-m", "structlearn"]
 
@@ -187,3 +190,63 @@ def test_eval_on_predictions_still_scores_the_true_column(run, tmp_path):
 
 def test_entities_do_not_replace_parts_of_speech_unasked(run):
     assert "with --label" in run("predict", "model", stdin=conllu(), status=1).err
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_predict_writes_the_format_that_it_read(run, tmp_path, name):
+    format, writer = WRITERS[name]
+    (tmp_path / "data").write_text(writer(formats.WORDS, formats.LABELS), "utf-8")
+    summary = run("train", "data", "-o", "new", "-C", 10).err.splitlines()[0]
+    assert f"read data as {format}, words from " in summary
+    assert summary.endswith(": 2 sentences, 7 words, 4 labels, scheme BIO")
+    assert json.loads(run("eval", "new", "data", "--json").out)["f1"] == 1
+
+    wrong = [["B-X"] * len(words) for words in formats.WORDS]
+    (tmp_path / "data").write_text(writer(formats.WORDS, wrong), "utf-8")
+    run("predict", "new", "data", "-o", "out")
+    file = TokenFile(tmp_path / "out", names=["predicted"] if format == "jsonl-spans" else [])
+    column = file.column("predicted" if "predicted" in file.layout.names else None)
+    assert (file.layout.format, *file.tagged(column)) == (format, formats.WORDS, formats.LABELS)
+
+
+@pytest.mark.parametrize(
+    ("given", "written"),
+    [
+        ('{"tokens": ["Zoë", "saw"]}', '{"tokens": ["Zoë", "saw"], "tags": ["B-PER", "O"]}'),
+        ('{"text": " Zoë saw", "label": []}', '{"text": " Zoë saw", "label": [[1, 4, "PER"]]}'),
+        ('{"text": "Zoë"}', '{"text": "Zoë", "spans": [{"start": 0, "end": 3, "label": "PER"}]}'),
+        ("id,text\n1,Zoë saw _", "id,text,tags\n1,Zoë saw _,B-PER O O"),
+        ("sent_id,word\n1,Zoë\n1,saw", "sent_id,word,predicted\n1,Zoë,B-PER\n1,saw,O"),
+        (
+            "# global.columns = ID FORM\n1-2\tx\n1\tZoë\n2\tsaw",
+            "# global.columns = ID FORM PREDICTED\n1-2\tx\t_\n1\tZoë\tB-PER\n2\tsaw\tO",
+        ),
+    ],
+)
+def test_predict_adds_the_labels_that_a_file_lacks(run, given, written):
+    assert run("predict", "model", stdin=given).out == written + "\n"
+
+
+def test_spans_are_scored_in_the_models_own_scheme(run, tmp_path):
+    (tmp_path / "bmes").write_text("Ana PER_B\nLima PER_E\nsails -\nhome -\n\nOslo LOC_S\n")
+    (tmp_path / "spans").write_text(formats.FORMS["doccano"].splitlines()[0])
+    run("train", "bmes", "-o", "new", "-C", 10)
+    scores = json.loads(run("eval", "new", "spans", "--json", "--strict").out)
+    assert (scores["scheme"], scores["accuracy"], scores["f1"]) == ("BMES", 1, 1)
+
+
+def test_the_model_remembers_names_and_the_sentence_column(run, tmp_path):
+    (tmp_path / "data").write_text("Satz,Wort,Nummer\na,Ana,1\na,ging,0\nb,Bo,1\n")
+    options = ["--sentence", "satz", "--word", "wort", "--label-names", "O,B-PER"]
+    run("train", "data", "-o", "new", "-C", 10, *options)
+    scores = json.loads(run("eval", "new", "data", "--json").out)
+    assert (scores["sentences"], scores["tokens"], scores["f1"]) == (2, 3, 1)
+
+
+def test_formulas_are_warned_of_or_written_as_text(run):
+    table = 'word,lemma\n=1+1,-2.5\n"@a,b",-\n'
+    plain = run("predict", "model", stdin=table)
+    assert "would run 2 of the cells as formulas, the first being '=1+1'" in plain.err
+    escaped = run("predict", "model", "--escape-formulas", stdin=table)
+    assert escaped.out == plain.out.replace("=", "'=").replace("@", "'@")
+    assert not escaped.err + run("predict", "model", stdin="=1+1\tO\n").err

@@ -14,23 +14,42 @@ from structlearn.errors import DataWarning, FileFormatError, InputError
 from structlearn.io.output import atomic_write
 from structlearn.io.text import PathLike
 from structlearn.io.tokens import Sentence, TokenFile
+from structlearn.io.tokens.formulas import FormulaGuard
+from structlearn.labels import spans
 from structlearn.tasks.tagging.tagger import Tagger
 
 _LINES_AT_ONCE = 20_000
 
 
+def remember_columns(tagger: Tagger, file: TokenFile, **chosen: Any) -> None:
+    """Keep how the training file was read. `chosen` are the options that named its columns."""
+    layout = file.layout
+    tagger._columns = {k: v for k, v in chosen.items() if v is not None} | {
+        "format": layout.format,
+        "width": layout.width,
+        "label": layout.name_of(layout.label_column),
+        "names": [] if layout.format.startswith("conllu") else list(layout.names),
+    }
+
+
 def _trained_on(tagger: Tagger, file: TokenFile) -> dict[str, Any]:
     """The columns of the tagger's training file, if that was of this file's format."""
-    return tagger._columns if tagger._columns.get("format") == file.layout.format else {}
+    formats = [file.layout.format]
+    if file.layout.format == "conllu-plus":  # version 1 models read it as columns
+        formats += ["conllu", "columns"]
+    return tagger._columns if tagger._columns.get("format") in formats else {}
 
 
-def _open(tagger: Tagger, path: PathLike, word: str | None, **options: Any) -> TokenFile:
+def _open(tagger: Tagger, path: PathLike, label: str | None, **options: Any) -> TokenFile:
+    """The file, with the training file's columns where `options` choose no others."""
     if tagger._takes_dicts():
         raise InputError("this model takes feature dicts, not words, so only Python can use it")
-    file = TokenFile(path, word=word, **options)
-    remembered = _trained_on(tagger, file).get("word")
-    if word is None and remembered is not None and file.layout.width > 1:
-        file.word_column = file.column(remembered)
+    options["label_names"] = options.get("label_names") or tagger._columns.get("label_names")
+    file = TokenFile(path, names=[label, *tagger._columns.get("names", ())], **options)
+    trained, layout = _trained_on(tagger, file), file.layout
+    word, sentence = (None if options.get(k) else trained.get(k) for k in ("word", "sentence"))
+    has_sentence = str(sentence).lower() in layout.names or trained.get("width") == layout.width
+    file.choose(word if layout.width > 1 else None, sentence if has_sentence else None)
     return file
 
 
@@ -42,7 +61,7 @@ def _label_column(tagger: Tagger, file: TokenFile, label: str | None) -> int:
     if file.layout.format == "conllu" and tagger.scheme_ is not None:
         raise FileFormatError(file.name, "name the column for this model's entities with --label")
     column = file.column(None)
-    if trained and not file.layout.names:
+    if trained and (not file.layout.names or trained["format"] != file.layout.format):
         with suppress(FileFormatError):
             column = file.column(trained.get("label"))
         if trained.get("width") != file.layout.width:
@@ -51,6 +70,17 @@ def _label_column(tagger: Tagger, file: TokenFile, label: str | None) -> int:
                 f"{trained.get('width')}; using {file.layout.title(column)}, or choose with --label"
             )
             warnings.warn(message, DataWarning, stacklevel=2)
+    return column
+
+
+def _output_column(tagger: Tagger, file: TokenFile, label: str | None) -> int | str:
+    """The column that predictions replace, or the name of a new one."""
+    if file.layout.format == "conllu":
+        column: int | str = _label_column(tagger, file, label)
+    else:
+        column = file.layout.output_column(label, _trained_on(tagger, file).get("label"))
+    if column == file.layout.word_column:
+        raise FileFormatError(file.name, "the labels would overwrite the words")
     return column
 
 
@@ -63,9 +93,12 @@ def evaluate_file(
     """
     if strict and tagger.scheme_ is None:
         raise InputError("--strict is for entities, and this model's labels do not mark any")
-    file = _open(tagger, path, **options)
+    file = _open(tagger, path, label, **options)
     column = _label_column(tagger, file, label)
     words, truth = file.tagged(column)
+    if file.layout.format == "jsonl-spans" and tagger.scheme_ is not None:
+        encode = tagger._label_set.notation.encode  # spans have no scheme or spelling of their own
+        truth = [encode(spans(labels), len(labels), tagger.scheme_) for labels in truth]
     guess = [list(map(str, labels)) for labels in tagger.predict(words)]
     known = set(map(str, tagger.classes_))
     report = tokens = metrics.label_report(truth, guess)
@@ -73,7 +106,7 @@ def evaluate_file(
         try:
             report = metrics.entity_report(truth, guess, strict=tagger.scheme_ if strict else None)
         except InputError as error:
-            raise FileFormatError(file.name, f"column {column + 1}: {error}") from None
+            raise FileFormatError(file.name, f"{file.layout.title(column)}: {error}") from None
     return {
         "accuracy": tokens.overall.recall,
         "precision": report.overall.precision,
@@ -88,17 +121,20 @@ def evaluate_file(
 
 
 def predict_file(
-    tagger: Tagger, path: PathLike, output: PathLike | None, label: str | None, **options: Any
+    tagger: Tagger,
+    path: PathLike,
+    output: PathLike | None,
+    label: str | None,
+    escape_formulas: bool = False,
+    **options: Any,
 ) -> None:
     """Write a file again with the predicted labels, as UTF-8, holding only a piece at a time.
 
-    They replace the column `label`; by default the model's in CoNLL-U, and a new one elsewhere.
+    They replace the column `label`. Where they go by default depends on the format.
     """
-    file = _open(tagger, path, known_labels=set(map(str, tagger.classes_)), **options)
-    replaces = file.layout.format == "conllu" or (label and file.layout.format == "columns")
-    column = _label_column(tagger, file, label) if replaces else None
-    if column == file.word_column:
-        raise FileFormatError(file.name, "the labels would overwrite the words")
+    file = _open(tagger, path, label, known_labels=set(map(str, tagger.classes_)), **options)
+    column = _output_column(tagger, file, label)
+    guard = FormulaGuard(file.layout.separator, output, escape_formulas)
     with _open_output(output) as stream:
         for sentences in _pieces(file):
             predicted = tagger.predict([file.words(sentence) for sentence in sentences])
@@ -106,7 +142,8 @@ def predict_file(
                 file.render(sentence, list(map(str, labels)), column)
                 for sentence, labels in zip(sentences, predicted, strict=True)
             ]
-            stream.write("".join(texts).encode())
+            stream.write(guard("".join(texts)).encode())
+    guard.warn()
 
 
 def _pieces(file: TokenFile) -> Iterator[list[Sentence]]:
