@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import chain
-from typing import IO
 
 from structlearn.errors import FileFormatError, InputError
 
@@ -40,6 +39,11 @@ def read_lines(path: PathLike, encoding: str | None = None) -> Iterator[str]:
 
     A byte-order mark settles the encoding; otherwise it is `encoding`, or UTF-8.
     """
+    return chain.from_iterable(read_line_batches(path, encoding))
+
+
+def read_line_batches(path: PathLike, encoding: str | None = None) -> Iterator[list[str]]:
+    """The lines of `read_lines` as they arrive, so that a pipe can be answered line by line."""
     number, rest = 0, ""
     for text in _decode(path, encoding):
         lines = (rest + text).split("\n")
@@ -49,9 +53,10 @@ def read_lines(path: PathLike, encoding: str | None = None) -> Iterator[str]:
             raise FileFormatError(display_name(path), problem, number)
         rest = lines.pop()
         number += len(lines)
-        yield from lines
+        if lines:
+            yield lines
     if rest:
-        yield rest
+        yield [rest]
 
 
 def read_text(path: PathLike, encoding: str | None = None, *, max_length: int) -> str:
@@ -106,11 +111,11 @@ def _choose_encoding(start: bytes, encoding: str | None) -> str:
 class _Source(io.RawIOBase):
     """A stream that may not seek, with its `first` bytes put back, counting what is read."""
 
-    def __init__(self, first: bytes, stream: IO[bytes]) -> None:
+    def __init__(self, first: bytes, stream: io.BufferedIOBase) -> None:
         self._first, self._stream, self.count = io.BytesIO(first), stream, 0
 
     def read(self, size: int = -1) -> bytes:
-        chunk = self._first.read(size) or self._stream.read(size)
+        chunk = self._first.read(size) or self._stream.read1(size)
         self.count += len(chunk)
         return chunk
 
@@ -119,7 +124,10 @@ def _read_bytes(path: PathLike) -> Iterator[bytes]:
     name = display_name(path)
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as stream:
-            first = stream.read(_CHUNK)
+            assert isinstance(stream, io.BufferedIOBase)
+            first = stream.read1(_CHUNK)
+            while len(first) < 4 and b"\n" not in first and (more := stream.read1(_CHUNK)):
+                first += more  # a pipe may deliver half of a mark
             source = _Source(first, stream)
             reader = gzip.GzipFile(fileobj=source) if first.startswith(b"\x1f\x8b") else source
             size = 0

@@ -52,7 +52,7 @@ class Tokenizer:
         longer = sum(count for token, count in counts.items() if len(token) > 1)
         if longer < _LONGER_TOKENS_AMONG_CHARACTERS * len(tokens):
             return cls(characters=True, spaces=any(map(str.isspace, counts)))
-        pieces = {token: _PIECE.findall(token) for token in counts}
+        pieces = {s: _PIECE.findall(s) for s in counts if not (s.isascii() and s.isalnum())}
         cut = {token: found for token, found in pieces.items() if len(found) > 1}
         inside: Counter[str] = Counter()
         for token, found in cut.items():
@@ -61,7 +61,8 @@ class Tokenizer:
                     inside[mark] += counts[token] * (before + mark + after in token)
         # A mark that stands alone is often a dash between spaces, which no joiner would touch.
         joiners = "".join(sorted(mark for mark in inside if inside[mark] > counts[mark] / 2))
-        joined, apart = cls(joiners=joiners), Counter(pairwise(tokens))
+        pairs = {(found[0], found[1]) for token, found in cut.items() if counts[token] > 1}
+        joined, apart = cls(joiners=joiners), Counter(filter(pairs.__contains__, pairwise(tokens)))
         whole = [
             token
             for token in sorted(cut, key=lambda token: (-counts[token], token))

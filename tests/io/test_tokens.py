@@ -1,6 +1,7 @@
 """Token files, as people really save them."""
 
 import gzip
+import os
 import re
 
 import pytest
@@ -268,3 +269,13 @@ def test_untagged_words_keep_their_spaces_and_hashtags(write):
     assert words("Hà Nội\nlà\n.\n", format="columns") == [["Hà Nội", "là", "."]]
     assert words("#happy day here\nThanks\n") == [["#happy", "day", "here"], ["Thanks"]]
     assert words("a word has a label\nYes\n") == [["a", "word", "has", "a", "label"], ["Yes"]]
+
+
+def test_a_pipe_gives_its_lines_as_they_arrive(monkeypatch):
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "wb", buffering=0) as pipe:
+        monkeypatch.setattr("sys.stdin", stdin)
+        batches = text.read_line_batches("-")
+        for sent, lines in [(b"a\n", ["a"]), (b"b\nc\nZo\xc3", ["b", "c"]), (b"\xab\n", ["Zoë"])]:
+            pipe.write(sent)
+            assert next(batches) == lines

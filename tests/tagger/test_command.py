@@ -228,11 +228,11 @@ def test_predict_adds_the_labels_that_a_file_lacks(run, given, written):
 
 
 def test_spans_are_scored_in_the_models_own_scheme(run, tmp_path):
-    (tmp_path / "bmes").write_text("Ana PER_B\nLima PER_E\nsails -\nhome -\n\nOslo LOC_S\n")
+    (tmp_path / "suffixes").write_text("Ana PER_B\nLima PER_E\nsails -\nhome -\n\nOslo LOC_S\n")
     (tmp_path / "spans").write_text(formats.FORMS["doccano"].splitlines()[0])
-    run("train", "bmes", "-o", "new", "-C", 10)
+    run("train", "suffixes", "-o", "new", "-C", 10)
     scores = json.loads(run("eval", "new", "spans", "--json", "--strict").out)
-    assert (scores["scheme"], scores["accuracy"], scores["f1"]) == ("BMES", 1, 1)
+    assert (scores["scheme"], scores["accuracy"], scores["f1"]) == ("BIOES", 1, 1)
 
 
 def test_the_model_remembers_names_and_the_sentence_column(run, tmp_path):
