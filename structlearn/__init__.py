@@ -11,7 +11,9 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from structlearn import compat as compat
     from structlearn import errors as errors
+    from structlearn import hf as hf
     from structlearn import io as io
+    from structlearn import labels as labels
     from structlearn import metrics as metrics
     from structlearn import models as models
     from structlearn import nn as nn
@@ -31,11 +33,23 @@ if TYPE_CHECKING:
     from structlearn.structures.candidates import Candidates as Candidates
     from structlearn.structures.chain import Chain as Chain
     from structlearn.structures.dependencies import Dependencies as Dependencies
+    from structlearn.structures.parts import PartStructure as PartStructure
     from structlearn.structures.torch_struct import TorchStruct as TorchStruct
     from structlearn.tasks.localizing.localizer import Localizer as Localizer
     from structlearn.tasks.tagging.tagger import Tagger as Tagger
 
-_SUBMODULES = ("compat", "errors", "io", "metrics", "models", "nn", "plot", "solvers", "testing")
+_SUBMODULES = (
+    "compat",
+    "errors",
+    "io",
+    "labels",
+    "metrics",
+    "models",
+    "nn",
+    "plot",
+    "solvers",
+    "testing",
+)
 _HOMES = {
     "Boxes": "structures.boxes",
     "Candidates": "structures.candidates",
@@ -43,6 +57,7 @@ _HOMES = {
     "Constraints": "labels.constraints",
     "Dependencies": "structures.dependencies",
     "Localizer": "tasks.localizing.localizer",
+    "PartStructure": "structures.parts",
     "Structure": "structures.base",
     "Tagger": "tasks.tagging.tagger",
     "TorchStruct": "structures.torch_struct",
@@ -58,7 +73,7 @@ __all__ = [*_HOMES, *_SUBMODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
+    if name in _SUBMODULES or name == "hf":  # that needs an extra, so `import *` leaves it out
         return _import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

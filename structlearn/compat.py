@@ -5,15 +5,20 @@ from itertools import compress
 from torch import Tensor, nn
 
 from structlearn.errors import InputError
-from structlearn.kernels.runtime.custom_ops import is_concrete
-from structlearn.losses import crf_loss
+from structlearn.kernels.runtime.tracing import is_concrete
+from structlearn.losses import Reduction, crf_loss
 from structlearn.nn.parameters import zero_parameter
 from structlearn.structures.chain import Chain
 from structlearn.structures.checks import Fault, checked
 
 __all__ = ["CRF"]
 
-_REDUCTIONS = ("none", "sum", "mean", "token_mean")
+_REDUCTIONS: dict[str, Reduction] = {
+    "none": "none",
+    "sum": "sum",
+    "mean": "mean",
+    "token_mean": "sum",
+}
 
 
 class CRF(nn.Module):
@@ -61,15 +66,14 @@ class CRF(nn.Module):
         if reduction not in _REDUCTIONS:
             raise InputError(f"invalid reduction: {reduction}")
         try:
-            losses = crf_loss(chain, tags if self.batch_first else tags.T, "none")
+            y = tags if self.batch_first else tags.T
+            loss = crf_loss(chain, y, _REDUCTIONS[reduction])
         except InputError as error:
             name = "tags" if self.batch_first else "tags.T"
             raise InputError(f"in y = {name}, indexed [row, position]: {error}") from None
         if reduction == "token_mean":
-            return -losses.sum() / (tags.numel() if chain.mask is None else chain.mask.sum())
-        if reduction == "none":
-            return -losses
-        return -(losses.sum() if reduction == "sum" else losses.mean())
+            return -loss / (tags.numel() if chain.mask is None else chain.mask.sum())
+        return -loss
 
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:
         """The best tags of each row, one for each unmasked position."""

@@ -1,42 +1,79 @@
-"""The three structured losses, over any structure."""
+"""The three structured losses, over any structure. None is ever negative."""
 
-from typing import Literal
-
+import torch
 from torch import Tensor
 
 from structlearn.errors import InputError, InputTypeError
+from structlearn.kernels.runtime.custom_ops import Reduction, reduce
 from structlearn.structures.base import Structure
+from structlearn.structures.mps import on_the_cpu
 
-Reduction = Literal["mean", "sum", "none"]
+__all__ = ["Reduction", "crf_loss", "hinge_loss", "perceptron_loss"]
 
 
-def hinge_loss(s: Structure, y: Tensor, reduction: Reduction = "mean") -> Tensor:
+@on_the_cpu
+def hinge_loss(
+    s: Structure, y: Tensor, reduction: Reduction = "mean", partial: bool = False
+) -> Tensor:
     """The margin-rescaled hinge, max over y' of [F(y') + Δ(y, y')] − F(y).
+
+    Where an inexact search finds nothing above `y`, the loss is 0.
 
     Args:
         s: a batch of B rows.
         y: the true outputs, (B, ...).
         reduction: "mean" over the rows, "sum", or "none" for shape (B,).
+        partial: whether -100 in `y` marks an unknown part. Δ then counts only the known parts, and
+            F(y) is the best score among the outputs that agree with them. That is not convex.
+
+    >>> from structlearn import Candidates
+    >>> hinge_loss(Candidates(torch.tensor([[2.0, 1.5]])), torch.tensor([0]))
+    tensor(0.5000)
     """
     _check(s, reduction)
-    return _reduce(s._margin_loss(y, with_cost=True), reduction)
+    if "hinge" in s._fused and not partial:
+        return s._fused_loss("hinge", y, reduction)
+    return _reduce(s._margin_loss(y, with_cost=True, partial=partial), reduction)
 
 
+@on_the_cpu
 def perceptron_loss(s: Structure, y: Tensor, reduction: Reduction = "mean") -> Tensor:
-    """The hinge without a cost, max over y' of F(y') − F(y). Arguments as in `hinge_loss`."""
-    _check(s, reduction)
-    return _reduce(s._margin_loss(y, with_cost=False), reduction)
+    """The hinge without a cost, max over y' of F(y') − F(y). Arguments as in `hinge_loss`.
 
-
-def crf_loss(
-    s: Structure, y: Tensor, reduction: Reduction = "mean", partial: bool = False
-) -> Tensor:
-    """The negative log-likelihood, log Σ exp F(y') − F(y). Arguments as in `hinge_loss`.
-
-    With `partial=True`, -100 in `y` marks an unknown part, and the loss sums over its values.
+    >>> from structlearn import Candidates
+    >>> perceptron_loss(Candidates(torch.tensor([[2.0, 1.5]])), torch.tensor([1]))
+    tensor(0.5000)
     """
     _check(s, reduction)
-    return _reduce(s._partial_likelihood_loss(y) if partial else s._likelihood_loss(y), reduction)
+    if "perceptron" in s._fused:
+        return s._fused_loss("perceptron", y, reduction)
+    return _reduce(s._margin_loss(y, with_cost=False, partial=False), reduction)
+
+
+@on_the_cpu
+def crf_loss(
+    s: Structure,
+    y: Tensor,
+    reduction: Reduction = "mean",
+    partial: bool = False,
+    margin: bool = False,
+) -> Tensor:
+    """The negative log-likelihood, log Σ exp F(y') − F(y).
+
+    Args:
+        s, y, reduction: as in `hinge_loss`.
+        partial: whether -100 in `y` marks an unknown part. The loss sums over its values.
+        margin: whether to add the cost, as log Σ exp [F(y') + Δ(y, y')] − F(y): the softmax-margin
+            of Gimpel and Smith (2010). Without it, this loss does not read a structure's `costs`.
+
+    >>> from structlearn import Candidates
+    >>> crf_loss(Candidates(torch.zeros(1, 2)), torch.tensor([0]))
+    tensor(0.6931)
+    """
+    _check(s, reduction)
+    if "crf" in s._fused and not partial:
+        return s._fused_loss("softmax-margin" if margin else "crf", y, reduction)
+    return _reduce(s._likelihood_loss(y, margin=margin, partial=partial), reduction)
 
 
 def _check(s: Structure, reduction: str) -> None:
@@ -47,7 +84,4 @@ def _check(s: Structure, reduction: str) -> None:
 
 
 def _reduce(losses: Tensor, reduction: Reduction) -> Tensor:
-    if reduction == "none":
-        return losses
-    # The mean over no rows is 0 here, where torch's would be NaN.
-    return losses.mean() if reduction == "mean" and losses.shape[0] > 0 else losses.sum()
+    return reduce(losses, reduction, losses.dtype if losses.is_floating_point() else torch.float32)

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from docs import make_api
+from tests.hf.encoders import write_encoder
 from tests.io.box_writers import write_voc
 from tests.localizer.scenes import small_backbone
 
@@ -20,6 +21,7 @@ def text(page):
 
 
 def lay_out_what_the_pages_mention(folder):
+    write_encoder("distilbert", folder / "my-encoder")
     (folder / "cells").mkdir()
     write_voc(folder / "cells", {f"{name}.png": [("WBC", 20, 10, 90, 80)] for name in "ab"})
     (lists := folder / "cells" / "ImageSets" / "Main").mkdir(parents=True)

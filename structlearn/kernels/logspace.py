@@ -12,6 +12,17 @@ def logsumexp(scores: Tensor, dim: int) -> Tensor:
     return scores.masked_fill(empty, 0).logsumexp(dim).masked_fill(empty.squeeze(dim), -inf)
 
 
+def centre(scores: Tensor, *dims: int) -> tuple[Tensor, Tensor]:
+    """`scores` less their largest along `dims`, and that shift: 0 where it is not finite.
+
+    Where every output has just one of these parts, this changes no probability, and keeps a large
+    mask or offset from taking the digits of the other scores.
+    """
+    shift = scores.detach().amax(dims, keepdim=True)
+    shift = shift.where(shift.abs() < inf, 0)
+    return scores - shift, shift
+
+
 def nan_if_overflowed(values: Tensor) -> Tensor:
     """`values` with NaN for `+inf`: a row that holds either has no meaning."""
     return values.masked_fill(values == inf, nan)

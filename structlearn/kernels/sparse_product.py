@@ -11,7 +11,7 @@ from torch import Tensor
 from structlearn.errors import InputError
 from structlearn.kernels.runtime import simd
 from structlearn.kernels.runtime.compiled import Array, as_array, kernel
-from structlearn.kernels.runtime.custom_ops import is_concrete
+from structlearn.kernels.runtime.tracing import is_concrete
 
 _LOOKAHEAD = 48  # entries
 

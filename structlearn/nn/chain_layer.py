@@ -112,6 +112,8 @@ class ChainLayer(nn.Module):
                 self.transitions, self.start, self.end
             )
         costs = self.costs
+        if not isinstance(costs, str):
+            costs = on_device(costs, start.device, torch.float32 if start.is_mps else None)
         return Chain(
             emissions,
             transitions,
@@ -119,7 +121,7 @@ class ChainLayer(nn.Module):
             end=end,
             mask=mask,
             allowed=allowed,
-            costs=costs if isinstance(costs, str) else on_device(costs, start.device),
+            costs=costs,
             backend=self.backend,
             validate=self.validate,
         )

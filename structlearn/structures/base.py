@@ -1,12 +1,14 @@
 """The interface that losses and solvers see."""
 
 from abc import ABC, abstractmethod
-from math import inf
+from math import inf, nan
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from structlearn.errors import NotSupportedError
+from structlearn.kernels.runtime.custom_ops import Reduction
 from structlearn.padding import trim
 from structlearn.structures.checks import Fault, checked
 
@@ -14,9 +16,10 @@ from structlearn.structures.checks import Fault, checked
 class Structure(ABC):
     """A batch of B scored output spaces, with a cost Δ. It owns no parameters.
 
-    A subclass defines `score`, `argmax`, `cost` and `loss_augmented_argmax`, and then works with
-    every margin loss and solver. The likelihood also needs `log_partition`. Outputs are int64
-    tensors of shape (B, ...), with -100 for padding.
+    Most structures are sums over parts, and are shortest as a `PartStructure`. Any other defines
+    `score`, `argmax`, `cost` and `loss_augmented_argmax`, and then works with every margin loss and
+    solver. The likelihood also needs `log_partition`. Outputs are int64 tensors of shape (B, ...),
+    with -100 for padding.
 
     Attributes:
         exact: whether the two searches always find the maximum. Set it to False for an
@@ -24,6 +27,7 @@ class Structure(ABC):
     """
 
     exact: bool = True
+    _fused: ClassVar[tuple[str, ...]] = ()  # the losses that `_fused_loss` offers
 
     @abstractmethod
     def score(self, y: Tensor) -> Tensor:
@@ -47,7 +51,7 @@ class Structure(ABC):
             raise self._lacks("upper_bound")
         best = self.argmax() if y_true is None else self.loss_augmented_argmax(y_true)
         score = self.score(best).detach()
-        return score if y_true is None else score + self.cost(y_true, best).detach()
+        return score if y_true is None else score + self.cost(y_true, best).detach().nan_to_num()
 
     def log_partition(self) -> Tensor:
         """The log of the sum of exp(score) over all outputs, differentiable: (B,)."""
@@ -77,7 +81,10 @@ class Structure(ABC):
         raise self._lacks("topk")
 
     def given(self, y: Tensor) -> "Structure":
-        """This structure restricted to the outputs that agree with `y` wherever it is not -100."""
+        """This structure restricted to the outputs that agree with `y` wherever it is not -100.
+
+        `given(y).argmax()` is forced decoding.
+        """
         raise self._lacks("given")
 
     def unbatch(self, y: Tensor) -> list[Tensor]:
@@ -88,22 +95,47 @@ class Structure(ABC):
         """F(y) − F(other), (B,), for outputs that are known to be sound."""
         return self.score(y) - self.score(other)
 
-    # The losses, each (B,). A structure overrides these where it can fuse the steps.
+    def _partial_argmax(self, y_known: Tensor) -> Tensor:
+        """The argmax of the score plus the cost over the parts of `y_known` that are not -100."""
+        return self.loss_augmented_argmax(y_known)
 
-    def _margin_loss(self, y_true: Tensor, with_cost: bool) -> Tensor:
-        truth = self.score(y_true)
-        truth = checked(truth, [forbidden_truth(truth)])
-        rival = self.loss_augmented_argmax(y_true) if with_cost else self.argmax()
-        lead = self.score(rival) - truth
-        return lead + self.cost(y_true, rival) if with_cost else lead
+    def _partial_cost(self, y_known: Tensor, y: Tensor) -> Tensor:
+        """Δ over the parts of `y_known` that are not -100, (B,)."""
+        return self.cost(y_known, y)
 
-    def _likelihood_loss(self, y_true: Tensor) -> Tensor:
-        truth = self.score(y_true)
-        return self.log_partition() - checked(truth, [forbidden_truth(truth)])
+    # The losses, each (B,), from the public methods alone.
 
-    def _partial_likelihood_loss(self, y_true: Tensor) -> Tensor:
-        known = self.given(y_true).log_partition()
-        return self.log_partition() - checked(known, [forbidden_truth(known)])
+    def _margin_loss(self, y: Tensor, with_cost: bool, partial: bool) -> Tensor:
+        truth = self.given(y).argmax() if partial else y
+        true_score = self.score(truth)
+        faults = [forbidden_truth(true_score)]
+        if partial:
+            best, owed = self._partial_argmax(y), self._partial_cost(y, truth)
+            message = "the cost of row {0} counts unknown parts: it is {value} where y agrees"
+            faults.append(Fault(owed > 0, owed, message))
+        else:
+            best = self.loss_augmented_argmax(y) if with_cost else self.argmax()
+        margins = self.score(best) - true_score
+        if with_cost:
+            margins = margins + (self._partial_cost if partial else self.cost)(y, best)
+        if self.exact:
+            faults.append(missed_maximum(margins, true_score, with_cost))
+            margins = margins.masked_fill(margins == -inf, nan)  # the search found nothing
+        return checked(margins.clamp(min=0), faults)
+
+    def _likelihood_loss(self, y: Tensor, margin: bool, partial: bool) -> Tensor:
+        if margin:
+            raise self._lacks("crf_loss(margin=True), which needs a cost that is a sum over parts")
+        truth = self.given(y).log_partition() if partial else self.score(y)
+        return (self.log_partition() - checked(truth, [forbidden_truth(truth)])).clamp(min=0)
+
+    def _fused_loss(self, name: str, y: Tensor, reduction: Reduction) -> Tensor:
+        """A loss that is named in `_fused`, reduced, from a kernel that joins all its steps."""
+        raise NotImplementedError
+
+    def _is_on_mps(self) -> bool:
+        """Whether the searches must move to the CPU: see `mps`."""
+        return False
 
     def _lacks(self, method: str) -> NotSupportedError:
         return NotSupportedError(f"{type(self).__name__} does not offer {method}")
@@ -112,3 +144,14 @@ class Structure(ABC):
 def forbidden_truth(scores: Tensor) -> Fault:
     """The fault of a true output that scores `-inf`, from its `scores` (B,)."""
     return Fault(scores == -inf, scores, "the true output of row {0} is forbidden: it scores -inf")
+
+
+def missed_maximum(margins: Tensor, true_scores: Tensor, with_cost: bool) -> Fault:
+    """The fault of a search whose answer is below the true output by more than rounding."""
+    rounding = max(1e-4, 4 * torch.finfo(margins.dtype).eps) * (1 + true_scores.abs())
+    message = (
+        f"in row {{0}}, {'loss_augmented_' if with_cost else ''}argmax returned an output that "
+        "scores {value:.4g} below the true output, so the search is not exact. If it is "
+        "approximate, set exact = False on the structure"
+    )
+    return Fault((margins < -rounding) & (margins > -inf), -margins, message)

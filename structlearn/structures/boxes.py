@@ -1,9 +1,10 @@
 """Every box of a score map."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from math import inf, nan
 from numbers import Real
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,17 +14,22 @@ from structlearn.iou import BOX_RULE, as_boxes, as_numbers, is_malformed, unchec
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.kernels.boxes import grid, ops
 from structlearn.kernels.boxes.grid import Maps
-from structlearn.kernels.runtime.custom_ops import is_concrete
+from structlearn.kernels.logspace import centre
+from structlearn.kernels.runtime.custom_ops import Reduction
+from structlearn.kernels.runtime.tracing import is_concrete
 from structlearn.padding import PAD
-from structlearn.structures.builtin import BuiltinStructure, as_pytree, cast, entropy_of
 from structlearn.structures.checks import Fault, check_shape, check_tensor, checked
+from structlearn.structures.indicators import as_tuple
+from structlearn.structures.mps import on_the_cpu
+from structlearn.structures.parts import PartStructure
+from structlearn.structures.tensors import as_pytree, cast, score_fields
 
 Numbers = Tensor | Sequence[float] | Sequence[Sequence[float]]
 
 
 @as_pytree
 @dataclass(eq=False)
-class Boxes(BuiltinStructure):
+class Boxes(PartStructure):
     """Scores for all the boxes of B maps. An output is (B, 4): x1, y1, x2, y2 in cells, half-open.
 
     A box scores the sum of the cells that it covers, plus the score of its size. A score of `-inf`
@@ -34,9 +40,12 @@ class Boxes(BuiltinStructure):
         size_scores: (H, W) or (B, H, W). A box h cells high and w wide gets [h-1, w-1].
         shapes: (B, 2) integers, each map's own height and width. A map lies in the top left corner
             of `cells`, and nothing beyond it is read.
-        costs: a number that multiplies 1 − IoU.
+        costs: a number that multiplies 1 − IoU. Only the hinge reads it.
         backend: "auto", "torch", "numba" or "triton". A named back end runs or raises.
         validate: whether to check values. If not, a row with a bad box or shape gives NaN.
+
+    >>> Boxes(torch.tensor([[[-1.0, 2.0, 3.0], [-1.0, -4.0, 1.0]]])).argmax()
+    tensor([[1, 0, 3, 1]])
     """
 
     cells: Tensor
@@ -46,6 +55,9 @@ class Boxes(BuiltinStructure):
     costs: float = 1.0
     backend: Backend = "auto"
     validate: bool = True
+
+    scores = score_fields("cells", "size_scores")
+    _fused = ("hinge", "perceptron")
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -63,6 +75,19 @@ class Boxes(BuiltinStructure):
         check_tensor(name, value, holds, self.cells)
         check_shape(name, value, shapes, "cells", self.cells)
 
+    def parts(self, y: Tensor) -> Any:
+        """The cells that the boxes `y` (B, 4) cover, (B, H, W); and their sizes, if those score."""
+        return self._shaped(grid.box_parts(self._maps(), self._output(y, "y")))
+
+    def search(self, scores: Any) -> Tensor:
+        maps = self._with_scores(as_tuple(scores))._maps()
+        boxes: Tensor = ops.best_box(*maps, None, 0.0, self.backend)
+        return boxes
+
+    def part_costs(self, y_true: Tensor) -> Tensor:
+        raise self._lacks("part_costs or crf_loss(margin=True): 1 − IoU is no sum over cells")
+
+    @on_the_cpu
     def from_pixels(self, xyxy: Numbers, image_sizes: Numbers) -> Tensor:
         """The grid boxes of highest IoU with boxes in pixels: (..., B, 4) to (..., B, 4) int64.
 
@@ -95,6 +120,7 @@ class Boxes(BuiltinStructure):
         ]
         return checked(boxes, self._setting_faults() + faults)
 
+    @on_the_cpu
     def to_pixels(self, y: Tensor, image_sizes: Numbers) -> Tensor:
         """Grid boxes (..., B, 4) as x1, y1, x2, y2 in pixels, in floats. An absent box gives NaN.
 
@@ -130,10 +156,7 @@ class Boxes(BuiltinStructure):
         """The B boxes in `y`, each (4,)."""
         return list(self._output(y, "y"))
 
-    def _tensors(self) -> Iterable[Tensor | None]:
-        return self.cells, self.size_scores
-
-    def _output_shape(self) -> tuple[int, ...]:
+    def _output_shape(self, y: Tensor, leading: bool) -> tuple[int, ...]:
         return self.cells.shape[0], 4
 
     def _shapes(self) -> Tensor:
@@ -143,46 +166,64 @@ class Boxes(BuiltinStructure):
         sides = [self.cells.new_full((rows,), side, dtype=torch.int64) for side in (height, width)]
         return torch.stack(sides, 1)
 
-    def _maps(self, dtype: torch.dtype | None = None) -> Maps:
-        cells, sizes = cast(self.cells, dtype or self._dtype()), self.size_scores
+    def _maps(self) -> Maps:
+        cells, sizes = cast(self.cells, self._dtype()), self.size_scores
         sizes = cells.new_zeros(0, 0) if sizes is None else cast(sizes, cells.dtype)
         return Maps(cells, sizes, self._shapes())
+
+    def _centred(self) -> Self:
+        """Every box has one size, but no cell is in all of them."""
+        if self.size_scores is None:
+            return self
+        cells, sizes, shapes = self._maps()
+        if self.shapes is None:
+            return self._with_scores([cells, centre(sizes, -2, -1)[0]])
+        read = sizes.detach().where(grid.inside(cells, shapes), -inf)
+        return self._with_scores([cells, sizes - centre(read, 1, 2)[1]])
+
+    def _given(self, y: Tensor) -> Self:
+        raise self._lacks("given")
+
+    def _or_absent(self, y: Tensor) -> Tensor:
+        return y
 
     def _score(self, y: Tensor) -> Tensor:
         return grid.box_score(self._maps(), y)
 
-    def _cost(self, y_true: Tensor, y: Tensor) -> Tensor:
+    def _cost(self, y_true: Tensor, y: Tensor, partial: bool = False) -> Tensor:
         shapes = self._shapes()
         costs = grid.box_cost(shapes, y_true, y, float(self.costs))
         return costs.masked_fill(grid.is_misshapen(self.cells, shapes), nan)
 
-    def _search(self, y_true: Tensor | None) -> Tensor:
-        return ops.best_box(*self._maps(), y_true, float(self.costs), self.backend)
+    def _search(self, y_true: Tensor | None, partial: bool = False) -> Tensor:
+        if partial or (y_true is None and not self._fused):
+            return PartStructure._search(self._centred(), y_true, partial)
+        maps = self._centred()._maps()
+        boxes: Tensor = ops.best_box(*maps, y_true, float(self.costs), self.backend)
+        return boxes
 
     def _log_partition(self) -> Tensor:
         return ops.log_partition(*self._maps(), self.backend)[0]
 
-    def _marginals(self) -> Tensor:
-        return ops.log_partition(*self._maps(), self.backend, need_gradients=True)[1]
-
-    def _entropy(self) -> Tensor:
-        maps = self._maps(torch.float64)
-        total, *marginals = ops.log_partition(*maps, self.backend, need_gradients=True)
-        return entropy_of(total, zip(maps[:2], marginals, strict=True))
+    def _marginals(self) -> tuple[Tensor, Sequence[Tensor]]:
+        found = ops.log_partition(*self._centred()._maps(), self.backend, need_gradients=True)
+        return found[0], found[1 : 1 + len(self._tensors())]
 
     def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
         uniforms = self.cells.new_empty((n, self.cells.shape[0]), dtype=torch.float64)
-        return ops.sample(*self._maps(), uniforms.uniform_(generator=generator), self.backend)
+        maps = self._centred()._maps()
+        boxes: Tensor = ops.sample(*maps, uniforms.uniform_(generator=generator), self.backend)
+        return boxes
 
     def _topk(self, k: int) -> tuple[Tensor, Tensor]:
-        maps = self._maps()
+        maps = self._centred()._maps()
         boxes = ops.top_boxes(*maps, k, self.backend)
         return boxes, grid.box_score(maps, boxes).masked_fill(grid.is_bad(maps), nan)
 
-    def _margin_loss(self, y_true: Tensor, with_cost: bool) -> Tensor:
-        y_true = self._output(y_true, "y")
-        losses = ops.margin(*self._maps(), y_true, float(self.costs), with_cost, self.backend)
-        return self._checked_loss(losses[0], y_true)
+    def _fused_loss(self, name: str, y: Tensor, reduction: Reduction) -> Tensor:
+        y, rule = self._output(y, "y"), (float(self.costs), name == "hinge")
+        found = ops.margin(*self._centred()._maps(), y, *rule, self.backend, reduction=reduction)
+        return self._checked_loss(found[0], y, hidden=[])
 
     def _checked(
         self, result: Tensor, y_true: Tensor | None = None, y: Tensor | None = None
@@ -193,7 +234,7 @@ class Boxes(BuiltinStructure):
             sound = result.isfinite() if result.is_floating_point() else result >= 0
             if sound.all():
                 return result
-        return super()._checked(result, y_true, y)
+        return PartStructure._checked(self, result, y_true, y)
 
     def _setting_faults(self) -> list[Fault]:
         if self.shapes is None:

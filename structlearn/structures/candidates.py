@@ -1,9 +1,10 @@
 """Outputs that are simply listed: classes, windows, proposals."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from math import inf, nan
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,11 +12,10 @@ from torch import Tensor
 from structlearn.errors import DataWarning, InputError
 from structlearn.iou import BOX_RULE, as_boxes, is_malformed, unchecked_iou
 from structlearn.kernels.backends import Backend, check_backend
-from structlearn.kernels.logspace import draw, logsumexp, nan_if_overflowed
-from structlearn.kernels.runtime.custom_ops import is_concrete
+from structlearn.kernels.logspace import centre, draw, logsumexp, nan_if_overflowed
+from structlearn.kernels.runtime.tracing import is_concrete
 from structlearn.padding import PAD
 from structlearn.structures.boxes import Numbers, check_cost_scale
-from structlearn.structures.builtin import BuiltinStructure, as_pytree, entropy_of
 from structlearn.structures.checks import (
     Fault,
     check_shape,
@@ -24,13 +24,16 @@ from structlearn.structures.checks import (
     cost_faults,
     mask_faults,
 )
+from structlearn.structures.labelling import Labelling
+from structlearn.structures.mps import on_the_cpu
+from structlearn.structures.tensors import as_pytree
 
 CandidateCosts = Tensor | Callable[[Tensor], Tensor] | None
 
 
 @as_pytree
 @dataclass(eq=False)
-class Candidates(BuiltinStructure):
+class Candidates(Labelling):
     """Scores for N listed outputs in each of B rows. An output is an index, (B,).
 
     Args:
@@ -38,9 +41,14 @@ class Candidates(BuiltinStructure):
         mask: (B, N), bools or 0/1 integers. A masked candidate is not read and cannot be chosen.
         costs: None for 0/1 costs; a tensor (N, N), (1, N, N) or (B, N, N), indexed
             [true, predicted]; or a function from the true indices (B,) to every cost, (B, N).
+            The hinge reads it, and the CRF loss only with `margin=True`.
         backend: taken for likeness with the other structures. Each search here is a single torch
             call, which all back ends share.
         validate: whether to check values. If not, a row with a bad index gives NaN.
+
+    >>> Candidates(torch.tensor([[0.0, 2.0, 1.0]])).topk(2)[0]
+    tensor([[1],
+            [2]])
     """
 
     scores: Tensor
@@ -91,73 +99,55 @@ class Candidates(BuiltinStructure):
             scores, boxes=boxes, cost_scale=costs, mask=mask, backend=backend, validate=validate
         )
 
-    def _tensors(self) -> Iterable[Tensor | None]:
-        return (self.scores,)
+    def search(self, scores: Tensor) -> Tensor:
+        best, index = self._listed(scores, -inf).max(1)
+        return index.where(best.isfinite(), PAD)
 
-    def _output_shape(self) -> tuple[int, ...]:
+    def part_costs(self, y_true: Tensor) -> Tensor:
+        """The cost of every candidate: (B,) to (B, N)."""
+        rows, count = self.scores.shape
+        truth = y_true.clamp(0, count - 1)
+        if self.costs is None:
+            costs = ~self._one_hot(truth)
+        elif isinstance(self.costs, Tensor):
+            costs = self.costs.expand(rows, -1, -1)[torch.arange(rows, device=truth.device), truth]
+        elif truth.dim() > 1:
+            return torch.stack([self.part_costs(batch) for batch in y_true])
+        else:
+            costs = self.costs(truth)
+            check_tensor("the result of costs", costs, "numbers", self.scores)
+            check_shape("the result of costs", costs, [(rows, count)], "scores", self.scores)
+        return self._listed(costs.detach(), False)
+
+    def _output_shape(self, y: Tensor, leading: bool) -> tuple[int, ...]:
         return self.scores.shape[:1]
 
-    def _listed(self, values: Tensor, otherwise: float) -> Tensor:
+    def _slots(self) -> Tensor:
+        return self.scores.new_ones(self.scores.shape[0], dtype=torch.bool)
+
+    def _listed(self, values: Tensor, otherwise: float | bool) -> Tensor:
         return values if self.mask is None else values.where(self.mask.bool(), otherwise)
 
     def _scores(self) -> Tensor:
         return self._listed(self.scores.double(), -inf)
 
-    def _out_of_range(self, y: Tensor) -> Tensor:
-        return (y < 0) | (y >= self.scores.shape[1])
-
-    def _is_truth(self, y_true: Tensor) -> Tensor:
-        return y_true[..., None] == torch.arange(self.scores.shape[1], device=y_true.device)
-
-    def _costs_from(self, y_true: Tensor) -> Tensor:
-        """The cost of every candidate: (..., B) to (..., B, N). NaN for a bad `y_true`."""
-        rows, count = self.scores.shape
-        truth = y_true.clamp(0, count - 1)
-        if self.costs is None:
-            costs = ~self._is_truth(truth)
-        elif isinstance(self.costs, Tensor):
-            costs = self.costs.expand(rows, -1, -1)[torch.arange(rows, device=truth.device), truth]
-        elif truth.dim() > 1:
-            return torch.stack([self._costs_from(batch) for batch in y_true])
-        else:
-            costs = self.costs(truth)
-            check_tensor("the result of costs", costs, "numbers", self.scores)
-            check_shape("the result of costs", costs, [(rows, count)], "scores", self.scores)
-        costs = self._listed(costs.detach().double(), 0)
-        return costs.masked_fill(self._out_of_range(y_true)[..., None], nan)
-
-    def _pick(self, values: Tensor, y: Tensor, absent: float) -> Tensor:
-        """`values` (..., B, N) at `y` (..., B), with the leading axes broadcast."""
-        shape = torch.broadcast_shapes(values.shape[:-1], y.shape)
-        index = y.clamp(0, self.scores.shape[1] - 1).expand(shape)
-        picked = values.expand(*shape, -1).gather(-1, index[..., None])[..., 0]
-        return picked.masked_fill(self._out_of_range(y), nan).masked_fill(y == PAD, absent)
+    def _centred(self) -> Self:
+        return self._with_scores([centre(self._scores(), 1)[0]])
 
     def _score(self, y: Tensor) -> Tensor:
-        return self._pick(self._scores(), y, -inf)
-
-    def _cost(self, y_true: Tensor, y: Tensor) -> Tensor:
-        return self._pick(self._costs_from(y_true), y, inf)
-
-    def _search(self, y_true: Tensor | None) -> Tensor:
-        scores = self._scores().detach()
-        best, index = (scores if y_true is None else scores + self._costs_from(y_true)).max(1)
-        return index.where(best.isfinite(), PAD)
+        return self._sum(self._scores(), y, -inf)
 
     def _log_partition(self) -> Tensor:
         return nan_if_overflowed(logsumexp(self._scores(), 1))
 
-    def _marginals(self) -> Tensor:
-        total = self._log_partition()
-        return self._listed(
-            (self._scores() - total.masked_fill(total == -inf, 0)[:, None]).exp(), 0
-        )
-
-    def _entropy(self) -> Tensor:
-        return entropy_of(self._log_partition(), [(self._scores(), self._marginals())])
+    def _marginals(self) -> tuple[Tensor, Sequence[Tensor]]:
+        scores = self._centred().scores
+        total = nan_if_overflowed(logsumexp(scores, 1))
+        chances = (scores - total.masked_fill(total == -inf, 0)[:, None]).exp()
+        return total, [self._listed(chances, 0)]
 
     def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
-        scores = self._scores().detach()
+        scores = self._centred().scores.detach()
         return draw(scores.expand(n, -1, -1), generator).where(scores.amax(1).isfinite(), PAD)
 
     def _topk(self, k: int) -> tuple[Tensor, Tensor]:
@@ -169,21 +159,23 @@ class Candidates(BuiltinStructure):
     def _setting_faults(self) -> list[Fault]:
         return mask_faults("mask", self.mask)
 
+    def _known_faults(self, y: Tensor) -> list[Fault]:
+        return Candidates._output_faults(self, y, "y", True)
+
     def _output_faults(self, y: Tensor, name: str, may_be_absent: bool) -> list[Fault]:
-        wrong = self._out_of_range(y) & (y != PAD) if may_be_absent else self._out_of_range(y)
+        wrong = self._is_flawed(y) & (y != PAD) if may_be_absent else self._is_flawed(y)
         shown = torch.stack([y, torch.full_like(y, self.scores.shape[1] - 1)], -1)
         message = name + "[{index}] is {value[0]}, but candidates run from 0 to {value[1]}"
-        faults = [Fault(wrong, shown, message)]
-        if not may_be_absent and self.costs is not None:
-            faults += cost_faults(self._costs_from(y), self._is_truth(y))
-        return faults
+        return [Fault(wrong, shown, message), *([] if may_be_absent else self._cost_faults(y))]
 
-    def _checked_loss(self, losses: Tensor, y_true: Tensor) -> Tensor:
-        # Bad costs need not make a loss NaN, so they are looked for every time.
-        if self.validate and self.costs is not None:
-            faults = self._setting_faults() + self._truth_faults(y_true)
-            return checked(losses.to(self._dtype()), faults)
-        return super()._checked_loss(losses, y_true)
+    def _cost_faults(self, y_true: Tensor) -> list[Fault]:
+        if self.costs is None:
+            return []
+        return cost_faults(self.part_costs(y_true).double(), self._one_hot(y_true))
+
+    def _checked_loss(self, losses: Tensor, y: Tensor, *others: Any, **_: Any) -> Tensor:
+        hidden = self._setting_faults() + self._cost_faults(y) if self.validate else []
+        return Labelling._checked_loss(self, losses, y, *others, hidden=hidden)
 
 
 @as_pytree
@@ -202,6 +194,7 @@ class ListedBoxes(Candidates):
         shapes = [(count, 4), (1, count, 4), (rows, count, 4)]
         check_shape("boxes", self.boxes, shapes, "scores", self.scores)
 
+    @on_the_cpu
     def nearest(self, xyxy: Numbers, warn_below: float = 0.5) -> tuple[Tensor, Tensor]:
         """The candidates (B,) that stand in for true boxes (B, 4), and their IoU with them, (B,).
 
@@ -234,11 +227,12 @@ class ListedBoxes(Candidates):
         usable = self._listed(~is_malformed(boxes), False)
         return boxes.where(usable[..., None], nan).expand(*self.scores.shape, 4)
 
-    def _costs_from(self, y_true: Tensor) -> Tensor:
+    @on_the_cpu
+    def part_costs(self, y_true: Tensor) -> Tensor:
         boxes, rows = self._boxes(), torch.arange(self.scores.shape[0], device=y_true.device)
         truths = boxes[rows, y_true.clamp(0, self.scores.shape[1] - 1)]
         costs = float(self.cost_scale) * (1 - unchecked_iou(truths[..., None, :], boxes))
-        return self._listed(costs, 0).masked_fill(self._out_of_range(y_true)[..., None], nan)
+        return self._listed(costs, 0).to(self._dtype())
 
     def _setting_faults(self) -> list[Fault]:
         wrong = self._listed(is_malformed(self.boxes).expand(self.scores.shape), False)
@@ -250,7 +244,7 @@ class ListedBoxes(Candidates):
         faults = Candidates._output_faults(self, y, name, may_be_absent)
         if may_be_absent or self.mask is None:
             return faults
-        masked = (self._is_truth(y) & ~self.mask.bool()).any(-1)
+        masked = (self._one_hot(y) & ~self.mask.bool()).any(-1)
         return [
             *faults,
             Fault(masked, y, name + "[{index}] is {value}, a candidate that is masked"),

@@ -1,36 +1,31 @@
 """Label sequences."""
 
-from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from math import inf
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend, check_backend
-from structlearn.kernels.chain import ops, paths, reference, scanned
+from structlearn.kernels.chain import ops, paths, scanned
 from structlearn.kernels.chain.paths import ChainScores
-from structlearn.kernels.logspace import as_loss
-from structlearn.kernels.runtime.custom_ops import is_exporting_onnx
+from structlearn.kernels.runtime.custom_ops import Reduction
+from structlearn.kernels.runtime.tracing import is_exporting_onnx
 from structlearn.padding import PAD
-from structlearn.structures.builtin import BuiltinStructure, as_pytree, cast, entropy_of
-from structlearn.structures.checks import (
-    Fault,
-    check_shape,
-    check_tensor,
-    checked,
-    cost_faults,
-    mask_faults,
-)
+from structlearn.structures.checks import Fault, check_shape, check_tensor, cost_faults, mask_faults
+from structlearn.structures.labelling import Labelling
+from structlearn.structures.mps import on_the_cpu
+from structlearn.structures.tensors import as_pytree, cast, score_fields, shallow_copy
 
 ChainCosts = Literal["hamming", "normalized"] | Tensor
 
 
 @as_pytree
 @dataclass(eq=False)
-class Chain(BuiltinStructure):
+class Chain(Labelling):
     """Scores for B sequences of T labels out of K. An output is (B, T), with -100 where masked.
 
     A sequence scores the sum of its emissions and transitions, the start score of its first label
@@ -46,9 +41,16 @@ class Chain(BuiltinStructure):
         allowed: (B, T, K) bools, the labels that each position may take.
         costs: "hamming" counts the wrong labels, and "normalized" divides that by the length.
             A tensor gives the cost of a wrong label: (K,) by the true label, or (K, K) as
-            [true, predicted] with a zero diagonal.
+            [true, predicted] with a zero diagonal. The hinge reads it, and the CRF loss only with
+            `margin=True`.
         backend: "auto", "torch", "numba" or "triton". A named back end runs or raises.
         validate: whether to check values. If not, a row with a bad label gives NaN.
+
+    >>> emissions = torch.tensor([[[2.0, 0.0], [0.0, 1.0]]])
+    >>> Chain(emissions, torch.zeros(2, 2)).argmax()
+    tensor([[0, 1]])
+    >>> Chain(emissions, 3 * torch.eye(2)).argmax()  # labels gain by staying the same
+    tensor([[0, 0]])
     """
 
     emissions: Tensor
@@ -61,6 +63,9 @@ class Chain(BuiltinStructure):
     costs: ChainCosts = "hamming"
     backend: Backend = "auto"
     validate: bool = True
+
+    scores = score_fields("emissions", "transitions", "start", "end")
+    _fused = ("hinge", "perceptron", "crf")
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -90,31 +95,38 @@ class Chain(BuiltinStructure):
         check_tensor(name, value, holds, self.emissions)
         check_shape(name, value, shapes, "emissions", self.emissions)
 
-    def given(self, y: Tensor) -> "Chain":
-        """This chain with the labels in `y` (B, T) fixed, and those that are -100 left free.
+    def parts(self, y: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        """How often each row of `y` (B, T) uses each of `scores`; all have a batch axis."""
+        counts = paths.path_counts(self._scores(), self._output(y, "y"))
+        return tuple(self._of_given_scores(counts))
 
-        `given(y).argmax()` is forced decoding.
-        """
-        y = self._output(y, "y")
-        return self._restricted(checked(y, [self._range_fault(y, "y")]) if self.validate else y)
+    def search(self, scores: Sequence[Tensor]) -> Tensor:
+        chain = self._with_scores(scores)._scores()
+        path: Tensor = ops.viterbi(*chain, None, None, False, self.backend)
+        return path
+
+    @on_the_cpu
+    def part_costs(self, y_true: Tensor) -> Tensor:
+        """What each label at each position adds to Δ(y_true, y): (B, T, K)."""
+        return paths.label_costs(self._scores(), y_true, *self._cost_rule()).to(self._dtype())
 
     def unbatch(self, y: Tensor) -> list[Tensor]:
         """The labels of `y` (B, T) at each row's unmasked positions."""
         mask = self._mask()
         return list(self._output(y, "y")[mask].split(mask.sum(1).tolist())) if len(mask) else []
 
-    def _tensors(self) -> Iterable[Tensor | None]:
-        return self.emissions, self.transitions, self.start, self.end
-
-    def _output_shape(self) -> tuple[int, ...]:
+    def _output_shape(self, y: Tensor, leading: bool) -> tuple[int, ...]:
         return self.emissions.shape[:2]
 
     def _mask(self) -> Tensor:
         if self.mask is None:
             return self.emissions.new_ones(self.emissions.shape[:2], dtype=torch.bool)
-        return self.mask.bool()
+        return cast(self.mask, torch.bool)
 
-    def _scores(self, dtype: torch.dtype | None = None) -> ChainScores:
+    _slots = _mask
+
+    def _scores(self, dtype: torch.dtype | None = None, mask: Tensor | None = None) -> ChainScores:
+        """What the kernels take."""
         dtype = dtype or self._dtype()
         emissions = cast(self.emissions, dtype)
         if self.allowed is not None:
@@ -123,7 +135,13 @@ class Chain(BuiltinStructure):
             emissions.new_zeros(emissions.shape[2]) if scores is None else cast(scores, dtype)
             for scores in (self.start, self.end)
         ]
-        return ChainScores(emissions, cast(self.transitions, dtype), start, end, self._mask())
+        mask = self._mask() if mask is None else mask
+        return ChainScores(emissions, cast(self.transitions, dtype), start, end, mask)
+
+    def _of_given_scores(self, four: Sequence[Tensor]) -> list[Tensor]:
+        """What belongs to `scores`, out of one tensor for each of the kernels' four."""
+        given = self.emissions, self.transitions, self.start, self.end
+        return [each for each, scores in zip(four, given, strict=False) if scores is not None]
 
     def _cost_rule(self) -> tuple[Tensor | None, bool]:
         """The `costs` and `normalize` that kernels take."""
@@ -135,65 +153,76 @@ class Chain(BuiltinStructure):
     def _same_label(self) -> Tensor:
         return torch.eye(self.emissions.shape[2], dtype=torch.bool, device=self.emissions.device)
 
-    def _restricted(self, y: Tensor) -> "Chain":
-        labels = torch.arange(self.emissions.shape[2], device=y.device)
-        allowed = (y[:, :, None] == labels) | (y[:, :, None] == PAD)
-        return replace(self, allowed=allowed if self.allowed is None else allowed & self.allowed)
+    def _given(self, y: Tensor) -> Self:
+        chain, allowed = shallow_copy(self), self._allowed_by(y)
+        chain.allowed = allowed if self.allowed is None else allowed & self.allowed
+        return chain
+
+    def _centred(self, dtype: torch.dtype = torch.float64) -> Self:
+        return self._with_scores(self._of_given_scores(paths.centre(self._scores(dtype))[0]))
 
     def _score(self, y: Tensor) -> Tensor:
         return paths.path_score(self._scores(), y)
 
-    def _cost(self, y_true: Tensor, y: Tensor) -> Tensor:
-        return paths.path_cost(self._mask(), y_true, y, self.emissions.shape[2], *self._cost_rule())
+    def _score_difference(self, y: Tensor, other: Tensor) -> Tensor:
+        if not self._derived:
+            return Labelling._score_difference(self, y, other)
+        scores = self._score(torch.stack([y, other]))
+        return scores[0] - scores[1]
 
-    def _search(self, y_true: Tensor | None) -> Tensor:
+    def _search(self, y_true: Tensor | None, partial: bool = False) -> Tensor:
+        if partial or not self._fused:
+            return Labelling._search(self, y_true, partial)
         if y_true is None and is_exporting_onnx():
             return scanned.viterbi(self._scores())
         rule = (None, False) if y_true is None else self._cost_rule()
-        return ops.viterbi(*self._scores(), y_true, *rule, self.backend)
+        path: Tensor = ops.viterbi(*self._scores(), y_true, *rule, self.backend)
+        return path
 
     def _log_partition(self) -> Tensor:
         return ops.forward_backward(*self._scores(), None, self.backend)[0]
 
-    def _marginals(self) -> Tensor:
-        return ops.forward_backward(*self._scores(), None, self.backend, need_gradients=True)[1]
-
-    def _entropy(self) -> Tensor:
-        scores = self._scores(torch.float64)
-        total, *marginals = ops.forward_backward(*scores, None, self.backend, need_gradients=True)
-        return entropy_of(total, zip(scores[:4], marginals, strict=True))
+    def _marginals(self) -> tuple[Tensor, Sequence[Tensor]]:
+        found = ops.forward_backward(*self._scores(), None, self.backend, need_gradients=True)
+        return found[0], self._of_given_scores(found[1:])
 
     def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
-        return reference.sample(self._scores(), n, generator)
+        chain = self._scores()
+        uniforms = chain.emissions.new_empty((n, *chain.mask.shape)).uniform_(generator=generator)
+        drawn: Tensor = ops.sample(*chain, uniforms, self.backend)
+        return drawn
 
     def _topk(self, k: int) -> tuple[Tensor, Tensor]:
-        return reference.topk(self._scores(), k)
+        best, scores = ops.topk(*self._scores(), k, self.backend)
+        return best, scores
 
-    def _margin_loss(self, y_true: Tensor, with_cost: bool) -> Tensor:
-        y_true = self._output(y_true, "y")
-        losses = ops.margin(*self._scores(), y_true, *self._cost_rule(), with_cost, self.backend)
-        return self._checked_loss(losses[0], y_true)
+    def _fused_loss(self, name: str, y: Tensor, reduction: Reduction) -> Tensor:
+        y = self._output(y, "y")
+        scored = self
+        if name == "softmax-margin":  # the true labels cost nothing, so this is a CRF loss too
+            scored = self._centred(self._dtype())._with_costs(y, partial=False)
+        chain = scored._scores(mask=self.mask if self._kernels_check_the_mask() else None)
+        if name in ("hinge", "perceptron"):
+            rule = *self._cost_rule(), name == "hinge"
+            found = ops.margin(*chain, y, *rule, self.backend, reduction=reduction)
+        else:
+            found = ops.forward_backward(*chain, y, self.backend, reduction=reduction)
+        hidden = self._cost_faults() if self._kernels_check_the_mask() else None
+        return self._checked_loss(found[0], y, hidden=hidden)
 
-    def _likelihood_loss(self, y_true: Tensor) -> Tensor:
-        y_true = self._output(y_true, "y")
-        losses = ops.forward_backward(*self._scores(), y_true, self.backend)
-        return self._checked_loss(losses[0], y_true)
-
-    def _partial_likelihood_loss(self, y_true: Tensor) -> Tensor:
-        y_true = self._output(y_true, "y")
-        known = self._restricted(y_true)._log_partition()
-        losses = as_loss(self._log_partition() - known).to(self._dtype())
-        if not self.validate:
-            return losses
-        message = "the known labels of row {0} are forbidden: no path agrees with them"
-        faults = [self._range_fault(y_true, "y"), Fault(known == -inf, known, message)]
-        return checked(losses, self._setting_faults() + faults)
+    def _kernels_check_the_mask(self) -> bool:
+        return self.validate and self.mask is not None and self.mask.dtype is torch.int64
 
     def _setting_faults(self) -> list[Fault]:
-        faults = mask_faults("mask", self.mask)
-        if not isinstance(self.costs, str):
-            faults += cost_faults(self.costs, self._same_label() if self.costs.dim() == 2 else None)
-        return faults
+        return mask_faults("mask", self.mask) + self._cost_faults()
+
+    def _cost_faults(self) -> list[Fault]:
+        if isinstance(self.costs, str):
+            return []
+        return cost_faults(self.costs, self._same_label() if self.costs.dim() == 2 else None)
+
+    def _known_faults(self, y: Tensor) -> list[Fault]:
+        return [self._range_fault(y, "y")]
 
     def _range_fault(self, y: Tensor, name: str) -> Fault:
         num_labels = self.emissions.shape[2]
@@ -209,7 +238,7 @@ class Chain(BuiltinStructure):
             unknown = unknown & ~paths.is_absent(y, mask)[..., None]
         message = (
             "[{index}] is -100 at an unmasked position. Leave the position out of the chain with "
-            "mask=, or sum over its labels with crf_loss(..., partial=True)"
+            "mask=, or take its label as unknown with partial=True"
         )
         return [self._range_fault(y, name), Fault(unknown, y, name + message)]
 

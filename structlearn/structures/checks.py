@@ -1,13 +1,15 @@
 """Checks on a structure's arguments: types and shapes at once, values when a result is made."""
 
 from collections.abc import Sequence
+from math import isnan, nan
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from structlearn.errors import InputError, InputTypeError
-from structlearn.kernels.runtime.custom_ops import is_concrete, is_exporting_onnx, register_op
+from structlearn.kernels.runtime.custom_ops import register_op
+from structlearn.kernels.runtime.tracing import is_concrete, is_exporting_onnx
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _DTYPES = {
@@ -69,6 +71,8 @@ def mask_faults(name: str, mask: Tensor | None) -> list[Fault]:
     """What can be wrong with an integer mask."""
     if mask is None or mask.dtype is torch.bool:
         return []
+    if mask.is_cpu and is_concrete(mask) and not (mask.numpy() >> 1).any():
+        return []  # a look at the numbers costs far less than the tensors below
     message = name + "[{index}] is {value}, but a mask holds only 0 and 1"
     return [Fault((mask != 0) & (mask != 1), mask, message)]
 
@@ -97,6 +101,14 @@ def checked(result: Tensor, faults: list[Fault]) -> Tensor:
     return result + zero
 
 
+def shows_a_fault(losses: Tensor, faults: list[Fault]) -> bool:
+    """Whether some loss is NaN, or one of `faults` is found. One host sync."""
+    if faults:
+        found = torch.stack([fault.where.any() for fault in faults]).any()
+        losses = losses.detach().sum().masked_fill(found, nan)
+    return any(map(isnan, losses.tolist())) if losses.dim() else isnan(losses.item())
+
+
 def _raise_first(places: list[Tensor], shown: list[Tensor], messages: list[str]) -> None:
     found = torch.stack([place.any() for place in places]).tolist()
     if True in found:
@@ -116,4 +128,5 @@ _check_op = register_op(
     "(Tensor[] places, Tensor[] shown, str messages) -> Tensor",
     _check,
     lambda places, *_: places[0].new_empty((), dtype=torch.int64),
+    torch.Tag.cudagraph_unsafe,  # it reads values on the host
 )

@@ -1,9 +1,9 @@
 """Dependency trees."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from math import inf, nan
-from typing import Any
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -11,19 +11,22 @@ from torch import Tensor
 from structlearn.errors import BackendError, InputError, InputTypeError, NotSupportedError
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.kernels.dependencies import ops, reference, trees
-from structlearn.structures.builtin import BuiltinStructure, as_pytree, cast, entropy_of
-from structlearn.structures.checks import Fault, check_tensor
+from structlearn.kernels.logspace import centre
+from structlearn.padding import PAD
+from structlearn.structures.checks import Fault, check_shape, check_tensor, cost_faults
+from structlearn.structures.labelling import Labelling
 from structlearn.structures.lengths import check_lengths, length_faults, lengths_or_full, trim
+from structlearn.structures.tensors import as_pytree, cast, score_fields
 
 
 @as_pytree
 @dataclass(eq=False)
-class Dependencies(BuiltinStructure):
+class Dependencies(Labelling):
     """Scores for the dependency trees of B sentences of up to T words.
 
     An output is (B, T): the head of word i+1, with 0 for the root and -100 past the length. A tree
-    scores the sum of its arcs, and costs the number of words whose head is wrong. A score of `-inf`
-    forbids an arc. The marginals are shaped as `arcs`. `topk` is offered for projective trees only.
+    scores the sum of its arcs, and a score of `-inf` forbids an arc. The marginals are shaped as
+    `arcs`. `topk` is offered for projective trees only.
 
     Args:
         arcs: (B, T+1, T+1), indexed [dependent, head]. Position 0 is the root. Row 0, the diagonal
@@ -31,10 +34,19 @@ class Dependencies(BuiltinStructure):
         lengths: (B,), the number of words, without the root. T by default.
         projective: whether to forbid trees in which two arcs cross, the root's arcs included.
         single_root: whether exactly one word hangs from the root.
+        costs: "hamming" counts the words whose head is wrong, and "normalized" divides that by the
+            length. A tensor gives the cost of a wrong head: (B, T) by word, or shaped as `arcs` by
+            the arc chosen. The hinge reads it, and the CRF loss only with `margin=True`.
         backend: "auto", "torch" or "numba". A named back end runs or raises. For scores on a GPU,
             "auto" copies them to the CPU for the argmaxes, the log partition, the marginals and the
             losses; "torch" does so for the non-projective argmaxes only.
         validate: whether to check values. If not, a row whose heads form no tree gives NaN.
+
+    >>> arcs = torch.tensor([[[0.0, 0, 0], [1, 0, 3], [2, 1, 0]]])
+    >>> Dependencies(arcs).argmax()  # word 1 hangs from word 2, and that from the root
+    tensor([[2, 0]])
+    >>> Dependencies(arcs).given(torch.tensor([[0, -100]])).argmax()
+    tensor([[0, 1]])
     """
 
     arcs: Tensor
@@ -42,8 +54,11 @@ class Dependencies(BuiltinStructure):
     lengths: Tensor | None = None
     projective: bool = False
     single_root: bool = True
+    costs: Literal["hamming", "normalized"] | Tensor = "hamming"
     backend: Backend = "auto"
     validate: bool = True
+
+    scores = score_fields("arcs")
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -57,15 +72,34 @@ class Dependencies(BuiltinStructure):
         for name, value in (("projective", self.projective), ("single_root", self.single_root)):
             if not isinstance(value, bool):
                 raise InputTypeError(f"{name} must be True or False, got {value!r}")
+        if not isinstance(self.costs, str):
+            check_tensor("costs", self.costs, "numbers", self.arcs)
+            check_shape("costs", self.costs, [(shape[0], shape[1] - 1), shape], "arcs", self.arcs)
+        elif self.costs not in ("hamming", "normalized"):
+            raise InputError(
+                f"costs must be 'hamming', 'normalized' or a tensor, got {self.costs!r}"
+            )
+
+    def search(self, scores: Tensor) -> Tensor:
+        heads: Tensor = self._run(ops.best_tree, scores)
+        return heads
+
+    def part_costs(self, y_true: Tensor) -> Tensor:
+        """What each arc adds to Δ(y_true, y), shaped as `arcs`."""
+        wrong = ~self._one_hot(y_true) & self._slots()[:, :, None]
+        if isinstance(self.costs, Tensor):
+            by_arc = self.costs.dim() == 3
+            costs = self.costs if by_arc else torch.nn.functional.pad(self.costs, (1, 0))[..., None]
+            return costs.where(wrong & self._arc_mask(), 0)
+        if self.costs == "normalized":
+            return wrong / self._lengths().clamp(min=1).to(self._dtype())[:, None, None]
+        return wrong
 
     def unbatch(self, y: Tensor) -> list[Tensor]:
         """The heads in `y` (B, T) of each row's own words."""
         return trim(self._checked(self._output(y, "y")), self._lengths())
 
-    def _tensors(self) -> Iterable[Tensor | None]:
-        return (self.arcs,)
-
-    def _output_shape(self) -> tuple[int, ...]:
+    def _output_shape(self, y: Tensor, leading: bool) -> tuple[int, ...]:
         return self.arcs.shape[0], self.arcs.shape[1] - 1
 
     def _lengths(self) -> Tensor:
@@ -74,21 +108,26 @@ class Dependencies(BuiltinStructure):
     def _words(self) -> Tensor:
         return trees.word_mask(self._lengths(), self.arcs.shape[1] - 1)
 
-    def _run(
-        self,
-        op: Callable[..., Any],
-        truth: Tensor | None,
-        *options: bool,
-        dtype: torch.dtype | None = None,
-        **keywords: bool,
-    ) -> Any:
-        """Call a search or a value op on the arcs."""
-        inputs = [cast(self.arcs, dtype or self._dtype()), self._lengths(), truth]
-        settings = self.projective, self.single_root, *options, self.backend
+    def _arc_mask(self) -> Tensor:
+        return trees.arc_mask(self._lengths(), self.arcs.shape[1] - 1)
+
+    def _slots(self) -> Tensor:
+        return torch.nn.functional.pad(self._words(), (1, 0))
+
+    def _labels(self, y: Tensor) -> Tensor:
+        return torch.nn.functional.pad(y, (1, 0), value=PAD)
+
+    def _centred(self) -> Self:
+        return self._with_scores([centre(self.arcs.double().where(self._arc_mask(), -inf), 2)[0]])
+
+    def _run(self, op: Callable[..., Any], arcs: Tensor, **keywords: bool) -> Any:
+        """Call a search or a value op."""
+        inputs = cast(arcs, torch.promote_types(arcs.dtype, torch.float32)), self._lengths()
+        settings = self.projective, self.single_root, self.backend
         if self.backend != "auto" or self.arcs.is_cpu or self.arcs.is_meta:
             return op(*inputs, *settings, **keywords)
         # The torch reference would launch thousands of small kernels, and this makes a few copies.
-        found = op(*[None if t is None else t.cpu() for t in inputs], *settings, **keywords)
+        found = op(*[tensor.cpu() for tensor in inputs], *settings, **keywords)
         device = self.arcs.device
         return found.to(device) if isinstance(found, Tensor) else [t.to(device) for t in found]
 
@@ -97,34 +136,35 @@ class Dependencies(BuiltinStructure):
         heads, lengths = y, self._lengths()
         if y.dim() > 2:
             heads, lengths = y.flatten(0, -2), lengths.expand(y.shape[:-1]).flatten()
-        return ops.flaws(heads, lengths, projective, self.single_root, self.backend).view(y.shape)
+        flaws: Tensor = ops.flaws(heads, lengths, projective, self.single_root, self.backend)
+        return flaws.view(y.shape)
+
+    def _is_flawed(self, y: Tensor) -> Tensor:
+        # Crossing arcs are no flaw here, so that a projective parse can be compared with any tree.
+        return self._flaws(y, False).any(-1)
+
+    def _sum(self, values: Tensor, y: Tensor, absent: float) -> Tensor:
+        misfits = trees.bad_lengths(self._lengths(), y.shape[-1])
+        return Labelling._sum(self, values, y, absent).masked_fill(misfits, nan)
 
     def _score(self, y: Tensor) -> Tensor:
-        return trees.tree_score(self.arcs, self._lengths(), y, self._flaws(y, self.projective))
+        scores = self._sum(self.arcs, y, -inf)
+        if not self.projective:
+            return scores
+        crossing = (self._flaws(y, True) == trees.CROSSING).any(-1)
+        return scores.masked_fill(crossing & ~scores.isnan(), -inf)
 
-    def _cost(self, y_true: Tensor, y: Tensor) -> Tensor:
-        # Crossing arcs are no flaw here, so that a projective parse can be compared with any tree.
-        lengths = self._lengths()
-        costs = trees.wrong_arcs(lengths, y_true, y).masked_fill(self._flaws(y, False).any(-1), nan)
-        costs = costs.masked_fill(trees.is_absent(y, self._words()), inf)
-        bad = self._flaws(y_true, False).any(-1) | trees.bad_lengths(lengths, y.shape[-1])
-        return costs.masked_fill(bad, nan)
-
-    def _search(self, y_true: Tensor | None) -> Tensor:
-        heads: Tensor = self._run(ops.best_tree, y_true)
-        return heads
+    def _as_loss(self, differences: Tensor) -> Tensor:
+        """The rows share no score, so a NaN row may show in its own gradient too."""
+        return (differences * torch.where(differences.isfinite(), 1.0, nan)).clamp(min=0)
 
     def _log_partition(self) -> Tensor:
-        total: Tensor = self._run(ops.log_partition, None)[0]
+        total: Tensor = self._run(ops.log_partition, self.arcs)[0]
         return total
 
-    def _marginals(self) -> Tensor:
-        marginals: Tensor = self._run(ops.log_partition, None, need_gradients=True)[1]
-        return marginals
-
-    def _entropy(self) -> Tensor:
-        found = self._run(ops.log_partition, None, dtype=torch.float64, need_gradients=True)
-        return entropy_of(found[0], [(self.arcs, found[1])])
+    def _marginals(self) -> tuple[Tensor, Sequence[Tensor]]:
+        total, marginals = self._run(ops.log_partition, self.arcs, need_gradients=True)
+        return total, [marginals]
 
     def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
         space = self.projective, self.single_root
@@ -135,21 +175,21 @@ class Dependencies(BuiltinStructure):
             raise NotSupportedError("Dependencies offers topk only with projective=True")
         return reference.topk(self.arcs, self._lengths(), self.single_root, k)
 
-    def _margin_loss(self, y_true: Tensor, with_cost: bool) -> Tensor:
-        y_true = self._output(y_true, "y")
-        return self._checked_loss(self._run(ops.margin, y_true, with_cost)[0], y_true)
-
-    def _likelihood_loss(self, y_true: Tensor) -> Tensor:
-        y_true = self._output(y_true, "y")
-        return self._checked_loss(self._run(ops.log_partition, y_true)[0], y_true)
-
     def _setting_faults(self) -> list[Fault]:
-        return length_faults(self.lengths, self.arcs.shape[1] - 1)
+        faults = length_faults(self.lengths, self.arcs.shape[1] - 1)
+        if isinstance(self.costs, str):
+            return faults
+        read = self._arc_mask() if self.costs.dim() == 3 else self._words()
+        return faults + cost_faults(self.costs.where(read, 0), None)
+
+    def _known_faults(self, y: Tensor) -> list[Fault]:
+        outside = self._output_faults(y, "y", False)[0]
+        return [outside._replace(where=outside.where & (y != PAD))]
 
     def _output_faults(self, y: Tensor, name: str, may_be_absent: bool) -> list[Fault]:
         flaws = self._flaws(y, False)
         if may_be_absent:
-            flaws = flaws.masked_fill(trees.is_absent(y, self._words())[..., None], trees.SOUND)
+            flaws = flaws.masked_fill(self._is_absent(y)[..., None], trees.SOUND)
         shown = torch.stack([y, self._lengths()[:, None].expand_as(y)], -1)
         stem = f"row {{{y.dim() - 2}}} of {name} is not a tree: {name}[{{index}}] is {{value[0]}}, "
         problems = {
@@ -161,7 +201,7 @@ class Dependencies(BuiltinStructure):
 
     def _truth_faults(self, y_true: Tensor) -> list[Fault]:
         crossing = self._flaws(y_true, self.projective) == trees.CROSSING
-        forbidden = trees.arc_scores(self.arcs, self._words(), y_true) == -inf
+        forbidden = (self.parts(y_true) & (self.arcs == -inf)).any(2)[:, 1:]
         stem = "the true tree of row {0} is forbidden: y[{index}] is {value}, and that arc "
         return [
             *self._output_faults(y_true, "y", False),

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from structlearn.kernels.runtime.custom_ops import is_concrete
+from structlearn.kernels.runtime.tracing import is_concrete
 from structlearn.structures.checks import Fault, check_shape, check_tensor
 
 

@@ -3,6 +3,7 @@
 import pkgutil
 from contextlib import suppress
 from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -128,7 +129,7 @@ def structures():
 
 def registered_ops():
     for module in pkgutil.iter_modules(structlearn.kernels.__path__):
-        if module.ispkg:
+        if module.ispkg and find_spec(f"structlearn.kernels.{module.name}.ops"):
             import_module(f"structlearn.kernels.{module.name}.ops")
     names = torch._C._dispatch_get_all_op_names()
     return {name for name in names if name.startswith("structlearn::")}

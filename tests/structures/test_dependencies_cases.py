@@ -321,11 +321,9 @@ def test_cuda_agrees_with_the_cpu(backend, space):
 
 
 def test_what_is_not_offered_raises_by_name():
-    s, y = sl.Dependencies(torch.zeros(1, 3, 3)), torch.tensor([[0, 1]])
+    s = sl.Dependencies(torch.zeros(1, 3, 3))
     with pytest.raises(NotSupportedError, match=r"topk.*projective=True"):
         s.topk(2)
-    with pytest.raises(NotSupportedError, match="given"):
-        sl.crf_loss(s, y, partial=True)
     with pytest.raises(BackendError, match="triton"):
         sl.Dependencies(torch.zeros(1, 3, 3), backend="triton")
 

@@ -107,7 +107,7 @@ def box_cost(shapes: Tensor, truths: Tensor, boxes: Tensor, costs: float) -> Ten
     return values.masked_fill(is_misplaced(truths, shapes), nan)
 
 
-def _features(maps: Maps, boxes: Tensor) -> list[Tensor]:
+def box_parts(maps: Maps, boxes: Tensor) -> list[Tensor]:
     """The gradient of the score of `boxes` (B, 4) in each score tensor, with a batch axis."""
     cells = maps.cells
     if not maps.has_sizes():
@@ -118,16 +118,16 @@ def _features(maps: Maps, boxes: Tensor) -> list[Tensor]:
 
 
 def margin_of(
-    maps: Maps, truths: Tensor, rivals: Tensor, costs: float, with_cost: bool, need_gradients: bool
+    maps: Maps, truths: Tensor, best: Tensor, costs: float, with_cost: bool, need_gradients: bool
 ) -> tuple[Tensor, ...]:
-    """What `reference.margin` returns, once the search has found `rivals` (B, 4)."""
-    values = box_score(maps, rivals) - box_score(maps, truths)
+    """What `reference.margin` returns, once the search has found `best` (B, 4)."""
+    values = box_score(maps, best) - box_score(maps, truths)
     if with_cost:
-        values = values + box_cost(maps.shapes, truths, rivals, costs)
+        values = values + box_cost(maps.shapes, truths, best, costs)
     gradients = []
     if need_gradients:
-        pairs = zip(_features(maps, rivals), _features(maps, truths), strict=True)
-        gradients = [rival - truth for rival, truth in pairs]
+        pairs = zip(box_parts(maps, best), box_parts(maps, truths), strict=True)
+        gradients = [found - truth for found, truth in pairs]
     return results(maps, as_loss(values), gradients)
 
 

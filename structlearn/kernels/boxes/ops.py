@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from structlearn.kernels.runtime.custom_ops import define_search, define_value_op
+from structlearn.kernels.runtime.custom_ops import ValueOp, define_search
 
 _MAPS = "Tensor cells, Tensor size_scores, Tensor shapes"
 
@@ -28,10 +28,10 @@ sample = define_search(
     f"{_MAPS}, Tensor uniforms",
     lambda cells, _s, _h, uniforms: _boxes(cells, uniforms.shape[0]),
 )
-log_partition = define_value_op(
+log_partition = ValueOp(
     "boxes", "log_partition", _MAPS, num_scores=2, gradient_shapes=_gradient_shapes
 )
-margin = define_value_op(
+margin = ValueOp(
     "boxes",
     "margin",
     f"{_MAPS}, Tensor truths, float costs, bool with_cost",

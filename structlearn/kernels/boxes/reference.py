@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 
 from structlearn.kernels.boxes import grid
 from structlearn.kernels.boxes.grid import Maps
-from structlearn.kernels.runtime.custom_ops import is_concrete
+from structlearn.kernels.runtime.tracing import is_concrete
 from structlearn.padding import PAD
 
 _CHUNK = {"cpu": 2**19}  # boxes scored at once

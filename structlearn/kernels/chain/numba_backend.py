@@ -1,16 +1,18 @@
 """The chain kernels of `reference`, compiled for the CPU: tensors in, tensors out."""
 
+from math import inf, nan
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, from_numpy
 
-from structlearn.kernels.chain.numba_forward_backward import forward_backward_rows
-from structlearn.kernels.chain.numba_paths import Gradients, finish_values
+from structlearn.kernels.chain.numba_forward_backward import in_float32, in_float64
+from structlearn.kernels.chain.numba_lists import sample_rows, topk_rows
+from structlearn.kernels.chain.numba_paths import Gradients, margin_rows, weigh_rows
 from structlearn.kernels.chain.numba_viterbi import viterbi_rows
 from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.kernels.runtime.threads import run_rows
+from structlearn.padding import PAD
 
 _NO_LABELS = np.empty((0, 0), np.int64)
 
@@ -24,16 +26,6 @@ class _Arrays(NamedTuple):
     start: Array
     end: Array
     mask: Array
-
-    @classmethod
-    def of(
-        cls, emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, mask: Tensor
-    ) -> "_Arrays":
-        shared, edges = transitions.dim() == 2, as_array(transitions)
-        edges = edges[None, None] if shared else edges
-        return cls(
-            as_array(emissions), edges, shared, as_array(start), as_array(end), as_array(mask)
-        )
 
     def nanoseconds(self, per_position: float, per_edge: float) -> float:
         rows, size, num_labels = self.emissions.shape
@@ -57,13 +49,29 @@ class _Arrays(NamedTuple):
         arrays = list(gradients) if needed else [array.reshape(0) for array in gradients]
         if needed and self.shared:
             arrays[1] = arrays[1][:, 0]
-        return torch.from_numpy(values), *map(torch.from_numpy, arrays)
+        return from_numpy(values), *map(from_numpy, arrays)
 
     def search(self, labels: Array, costs: Array, normalize: bool) -> Array:
         paths = np.empty(self.mask.shape, np.int64)
         work = self.nanoseconds(25, 0.04)
         run_rows(viterbi_rows, len(paths), work, *self, labels, costs, normalize, paths)
         return paths
+
+
+def _arrays(
+    emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, mask: Tensor
+) -> _Arrays:
+    edges, present = as_array(transitions), as_array(mask).astype(bool, copy=False)
+    shared = edges.ndim == 2
+    edges = edges[None, None] if shared else edges
+    return _Arrays(as_array(emissions), edges, shared, as_array(start), as_array(end), present)
+
+
+def _zero_values(mask: Tensor) -> Array:
+    """(B,), with NaN where an integer mask holds more than 0 and 1."""
+    if mask.element_size() == 1:
+        return np.zeros(mask.shape[0])
+    return np.where((as_array(mask) >> 1).any(1), nan, 0.0)
 
 
 def viterbi(
@@ -77,9 +85,9 @@ def viterbi(
     normalize: bool,
 ) -> Tensor:
     """See `reference.viterbi`."""
-    chain = _Arrays.of(emissions, transitions, start, end, mask)
+    chain = _arrays(emissions, transitions, start, end, mask)
     truths = _NO_LABELS if labels is None else as_array(labels)
-    return torch.from_numpy(chain.search(truths, chain.cost_table(costs), normalize))
+    return from_numpy(chain.search(truths, chain.cost_table(costs), normalize))
 
 
 def forward_backward(
@@ -92,14 +100,15 @@ def forward_backward(
     need_gradients: bool,
 ) -> tuple[Tensor, ...]:
     """See `reference.forward_backward`."""
-    chain = _Arrays.of(emissions, transitions, start, end, mask)
-    values, gradients = np.empty(len(chain.mask)), chain.zero_gradients(need_gradients)
-    work = chain.nanoseconds(60, 0.2 if need_gradients else 0.07)
-    run_rows(forward_backward_rows, len(values), work, *chain, values, gradients)
-    truths = _NO_LABELS if labels is None else as_array(labels)
-    finish_values(
-        *chain, truths, _NO_LABELS, chain.cost_table(None), False, False, values, gradients
-    )
+    chain = _arrays(emissions, transitions, start, end, mask)
+    values, gradients = _zero_values(mask), chain.zero_gradients(need_gradients)
+    truths, pending = _NO_LABELS if labels is None else as_array(labels), values != inf
+    work = chain.nanoseconds(40, 0.1 if need_gradients else 0.04)
+    arguments = (len(values), work, *chain, truths, pending, values, gradients)
+    if chain.shared and chain.emissions.itemsize == 4:
+        run_rows(in_float32, *arguments)
+    if np.count_nonzero(pending):
+        run_rows(in_float64, *arguments)
     return chain.results(values, gradients, need_gradients)
 
 
@@ -116,9 +125,50 @@ def margin(
     need_gradients: bool,
 ) -> tuple[Tensor, ...]:
     """See `reference.margin`."""
-    chain = _Arrays.of(emissions, transitions, start, end, mask)
+    chain = _arrays(emissions, transitions, start, end, mask)
     truths, table = as_array(labels), chain.cost_table(costs)
-    rivals = chain.search(truths if with_cost else _NO_LABELS, table, normalize)
-    values, gradients = np.zeros(len(truths)), chain.zero_gradients(need_gradients)
-    finish_values(*chain, truths, rivals, table, normalize, with_cost, values, gradients)
+    best = chain.search(truths if with_cost else _NO_LABELS, table, normalize)
+    values, gradients = _zero_values(mask), chain.zero_gradients(need_gradients)
+    margin_rows(*chain, truths, best, table, normalize, with_cost, values, gradients)
     return chain.results(values, gradients, need_gradients)
+
+
+def weigh(
+    of_emissions: Tensor,
+    of_transitions: Tensor,
+    of_start: Tensor,
+    of_end: Tensor,
+    upstream: Tensor,
+    scale: float,
+) -> tuple[Tensor, ...]:
+    """See `reference.weigh`."""
+    own, edges, start, end = map(as_array, (of_emissions, of_transitions, of_start, of_end))
+    shapes = own.shape, edges.shape[1:] if edges.ndim == 3 else edges.shape, *[start.shape[1:]] * 2
+    out = tuple([np.empty(shape, own.dtype) for shape in shapes])
+    weigh_rows((own, edges, start, end), as_array(upstream), scale, out)
+    return tuple(map(from_numpy, out))
+
+
+def topk(
+    emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, mask: Tensor, k: int
+) -> tuple[Tensor, Tensor]:
+    """See `reference.topk`."""
+    chain = _arrays(emissions, transitions, start, end, mask)
+    paths, scores = np.full((k, *mask.shape), PAD), np.full((len(mask), k), -inf)
+    run_rows(topk_rows, len(mask), chain.nanoseconds(30 * k, 0.1), *chain, paths, scores)
+    return from_numpy(paths), from_numpy(scores.T.copy())
+
+
+def sample(
+    emissions: Tensor,
+    transitions: Tensor,
+    start: Tensor,
+    end: Tensor,
+    mask: Tensor,
+    uniforms: Tensor,
+) -> Tensor:
+    """See `reference.sample`."""
+    chain, paths = _arrays(emissions, transitions, start, end, mask), np.full(uniforms.shape, PAD)
+    work = chain.nanoseconds(50 * len(paths), 1.5)
+    run_rows(sample_rows, len(mask), work, *chain, as_array(uniforms), paths)
+    return from_numpy(paths)

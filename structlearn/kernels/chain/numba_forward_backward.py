@@ -1,53 +1,59 @@
-"""Compiled forward-backward, always in float64.
+"""Compiled forward-backward (Rabiner 1989).
 
 With shared transitions a row is first tried in scaled probabilities, which keeps exponentials out
-of the K² loop. That attempt checks that underflow lost nothing, and gives up otherwise. Such rows,
-and all rows with per-position transitions, are done in log space.
+of the K² loop. That attempt checks that underflow lost nothing, and gives up otherwise. The float32
+kernel leaves such a row to the float64 one, which tries again and then goes over to log space, as
+it does for transitions by position.
 
 Both backward passes hand each label's marginal back to its predecessors, in proportion to what they
 sent forward. So no β is stored, and nothing can overflow.
 """
 
-from math import inf, isnan, log, nan
+from collections.abc import Callable
+from math import inf, isfinite, isnan, log, log1p, nan
+from typing import Any
 
 import numpy as np
 
 from structlearn.kernels.chain.numba_lattice import (
     fill_lattice,
+    fill_reverse,
     fill_table,
     find_positions,
-    max_product,
     row_max,
-    sum_product,
 )
+from structlearn.kernels.chain.numba_paths import Gradients, add_counts, is_path, mark_bad
 from structlearn.kernels.runtime import simd
 from structlearn.kernels.runtime.compiled import Array, helper, kernel, small_helper
-from structlearn.kernels.runtime.simd import load, multiply_add, splat, store
+from structlearn.kernels.runtime.simd import lane_count, load, multiply_add, splat, store
 
-_LANES = simd.VECTOR_BYTES // 8
-# Underflow takes less than K · 1e-300 from a sum, so a sum above this is still exact.
-_SAFE = 1e-250
 # Transition counts are summed over tiles that stay in the first-level cache.
-_TILE_POSITIONS, _TILE_LABELS = 64, 4 * _LANES
+_TILE = 64
+# A loss under this is summed again from its own terms: log Z − F(y) would cancel in float32.
+_SMALL_LOSS = 20.0
+
+
+@small_helper
+def _safe(like: Array) -> float:
+    """Underflow takes less than K · 1e-300 from a sum, or K · 1e-37. A sum above this is exact."""
+    return 1e-250 if simd.is_float64(like) else 1e-27
 
 
 @small_helper
 def _exponentiate(scores: Array, shift: float, out: Array) -> None:
     """out = exp(scores - shift) on padded rows; all zero if the shift is `-inf`."""
     offset = splat(out, shift if shift > -inf else 0.0)
-    for j in range(0, len(out), _LANES):
+    for j in range(0, len(out), lane_count(out)):
         store(out, j, simd.exp(out, load(scores, j) - offset))
 
 
 @helper
-def _underflow_is_harmless(
-    t: int, lattice: Array, table: Array, arriving: Array, num_labels: int
-) -> bool:
+def _underflow_is_harmless(t: int, lattice: Array, table: Array, arriving: Array) -> bool:
     """Whether each label that received next to nothing at t is in truth forbidden there."""
-    for j in range(num_labels):
-        if arriving[t, j] < _SAFE and lattice[t, j] > -inf:
-            for i in range(num_labels):
-                reached = t == 1 or arriving[t - 1, i] >= _SAFE
+    for j in range(len(table)):
+        if arriving[t, j] < _safe(table) and lattice[t, j] > -inf:
+            for i in range(len(table)):
+                reached = t == 1 or arriving[t - 1, i] >= _safe(table)
                 if reached and lattice[t - 1, i] + table[i, j] > -inf:
                     return False
     return True
@@ -55,106 +61,137 @@ def _underflow_is_harmless(
 
 @helper
 def _scaled_forward(
-    lattice: Array, table: Array, factors: Array, table_shift: float, alpha: Array, arriving: Array
+    lattice: Array, table: Array, factors: Array, alpha: Array, arriving: Array
 ) -> float:
     """The log partition, or NaN if underflow may have changed it.
 
-    `factors` is exp(table - table_shift). Fills `alpha` (n, P), each row up to a scale, and
-    `arriving[t]`, which is `alpha[t - 1] @ factors`.
+    `factors` is exp(table). Fills `alpha` (n, P), each row up to a scale, and `arriving[t]`, which
+    is `alpha[t - 1] @ factors`.
     """
     length, width = lattice.shape
-    num_labels = len(table)
-    log_partition = 0.0
-    for t in range(length):
-        shift = row_max(lattice[t])
-        _exponentiate(lattice[t], shift, alpha[t])
-        log_partition += shift + (table_shift if t > 0 else 0.0)
-
-    mass = product = alpha[0].sum()
+    _exponentiate(lattice.reshape(-1), 0.0, alpha.reshape(-1))
+    mass = alpha[0].sum()
+    log_partition, product = 0.0, np.float64(mass)
     one, zero = splat(alpha, 1.0), splat(alpha, 0.0)
     for t in range(1, length):
-        sum_product(alpha[t - 1], factors, arriving[t])
-        scale, masses, least = splat(alpha, 1 / mass), zero, one
-        for j in range(0, width, _LANES):
+        if not mass >= _safe(alpha):
+            return nan
+        simd.sum_product(alpha[t - 1], factors, arriving[t])
+        scale, masses, least = one / splat(alpha, mass), zero, one
+        for j in range(0, width, lane_count(alpha)):
             received = load(arriving, (t, j))
-            weights = received * scale * load(alpha, (t, j))
+            weights = received * (scale * load(alpha, (t, j)))
             store(alpha, (t, j), weights)
             masses = masses + weights
             allowed = simd.where_less(splat(alpha, -inf), load(lattice, (t, j)), received, one)
             least = simd.minimum(least, allowed)
         mass = simd.total(masses)
-        if not mass >= _SAFE:
-            return nan
-        if simd.smallest(least) < _SAFE and not _underflow_is_harmless(
-            t, lattice, table, arriving, num_labels
+        if simd.smallest(least) < _safe(alpha) and not _underflow_is_harmless(
+            t, lattice, table, arriving
         ):
             return nan
-        product *= mass
         if not 1e-50 < product < 1e50:
             log_partition, product = log_partition + log(product), 1.0
-    return log_partition + log(product)
+        product *= mass
+    return log_partition + log(product) if mass >= _safe(alpha) else nan
+
+
+@helper
+def _small_loss(alpha: Array, reverse: Array, labels: Array, positions: Array) -> float:
+    """The loss as −Σ log P(label | next label), each term from the odds against the true label."""
+    odds, following = 0.0, -1
+    for t in range(len(alpha) - 1, -1, -1):
+        label = labels[positions[t]]
+        own, others = alpha[t, label], splat(alpha, 0.0)
+        alpha[t, label] = 0.0
+        for j in range(0, alpha.shape[1], lane_count(alpha)):
+            edges = splat(alpha, 1.0) if following < 0 else load(reverse, (following, j))
+            others = multiply_add(load(alpha, (t, j)), edges, others)
+        alpha[t, label] = own
+        edge = 1.0 if following < 0 else np.float64(reverse[following, label])
+        odds += (1 + odds) * (simd.total(others) / (own * edge))
+        following = label
+    return log1p(odds)
 
 
 @helper
 def _scaled_backward(
     factors: Array, reverse: Array, alpha: Array, arriving: Array, marginals: Array, counts: Array
 ) -> None:
-    """Fill `marginals` (n, P), and add the expected transitions to `counts` (K, P).
+    """Fill `marginals` (n, P), and `counts` (K, P) with the expected transitions.
 
     `reverse` is the transpose of `factors`. Overwrites `arriving`.
     """
-    length, width = alpha.shape
-    scale, floor = splat(alpha, 1 / alpha[length - 1].sum()), splat(alpha, _SAFE)
-    for j in range(0, width, _LANES):
-        store(marginals, (length - 1, j), scale)
+    (length, width), lanes = alpha.shape, lane_count(alpha)
+    one, floor = splat(alpha, 1.0), splat(alpha, _safe(alpha))
+    for j in range(0, width, lanes):
+        store(marginals, (length - 1, j), one)
     shares = arriving  # each label's marginal, per unit that it received
-    for t in range(length - 1, -1, -1):
-        for j in range(0, width, _LANES):
-            worth, held = load(marginals, (t, j)), load(alpha, (t, j))
+    for t in range(length - 1, -1, -1):  # so far, `marginals[t]` is per unit of alpha
+        scale = one
+        if (length - 1 - t) % 16 == 0:  # rounding must not gather along the chain
+            sums = splat(alpha, 0.0)
+            for j in range(0, width, lanes):
+                sums = multiply_add(load(marginals, (t, j)), load(alpha, (t, j)), sums)
+            scale = one / splat(alpha, simd.total(sums))
+        for j in range(0, width, lanes):
+            worth, held = load(marginals, (t, j)), load(alpha, (t, j)) * scale
             store(marginals, (t, j), worth * held)
             if t > 0:
                 gain = held / simd.maximum(load(arriving, (t, j)), floor)
                 store(shares, (t, j), worth * gain)
         if t > 0:
-            sum_product(shares[t], reverse, marginals[t - 1])  # so far, per unit of alpha
+            simd.sum_product(shares[t], reverse, marginals[t - 1])
 
-    # Position 0 has no predecessor, so its row is free to hold sums.
-    for begin in range(1, length, _TILE_POSITIONS):
-        for left in range(0, width, _TILE_LABELS):
-            tile = shares[begin : begin + _TILE_POSITIONS, left : left + _TILE_LABELS]
-            sums = shares[0, left : left + _TILE_LABELS]
+    for begin in range(1, length, _TILE):
+        for left in range(0, width, _TILE):
+            tile = shares[begin : begin + _TILE, left : left + _TILE]
+            row = shares[0, left : left + _TILE]  # position 0 has no predecessor: its row is free
             for i in range(len(factors)):
-                sum_product(alpha[begin - 1 :, i], tile, sums)
-                for j in range(0, len(sums), _LANES):
+                simd.sum_product(alpha[begin - 1 :, i], tile, row)
+                for j in range(0, len(row), lanes):
                     at = (i, left + j)
-                    store(
-                        counts, at, multiply_add(load(sums, j), load(factors, at), load(counts, at))
-                    )
+                    held = load(counts, at)
+                    store(counts, at, multiply_add(load(row, j), load(factors, at), held))
 
 
 @helper
-def _log_forward(
-    alpha: Array, transitions: Array, shared: bool, positions: Array, table: Array, arriving: Array
+def log_forward(
+    lattice: Array,
+    transitions: Array,
+    shared: bool,
+    positions: Array,
+    table: Array,
+    shifts: Array,
+    alpha: Array,
+    arriving: Array,
 ) -> float:
-    """The log partition, or NaN for bad transitions. Turns the lattice `alpha` into log α."""
+    """The log partition in float64, or NaN for bad transitions. Fills `alpha` with log α.
+
+    `shifts[t]` is what centring took from the table into t. Unless `shared`, it is filled here.
+    """
     length, width = alpha.shape
     sums, lowest = arriving[0], splat(alpha, -np.finfo(np.float64).max)
+    for j in range(width):
+        alpha[0, j] = lattice[0, j]
     for t in range(1, length):
-        if not shared and not fill_table(transitions[positions[t] - 1], table):
+        if not shared:
+            shifts[t] = fill_table(transitions[positions[t] - 1], table)
+        if isnan(shifts[t]):
             return nan
-        max_product(alpha[t - 1], table, arriving[t])
-        for j in range(0, width, _LANES):
+        simd.max_product(alpha[t - 1], table, arriving[t])
+        for j in range(0, width, lane_count(alpha)):
             shift, terms = simd.maximum(load(arriving, (t, j)), lowest), splat(alpha, 0.0)
             for i in range(len(table)):
                 edge = splat(alpha, alpha[t - 1, i]) + load(table, (i, j))
                 terms = terms + simd.exp(alpha, edge - shift)
             store(sums, j, terms)
-        for j in range(len(table)):
-            arriving[t, j] += log(sums[j])
-            alpha[t, j] += arriving[t, j]
+        for j in range(width):
+            arriving[t, j] += np.log(sums[j]) if j < len(table) else 0.0
+            alpha[t, j] = lattice[t, j] + arriving[t, j]
     shift = row_max(alpha[length - 1])
     _exponentiate(alpha[length - 1], shift, sums)
-    return shift + log(sums.sum())
+    return float(shift + np.log(sums.sum()))
 
 
 @helper
@@ -182,7 +219,7 @@ def _log_backward(
             marginals[t - 1, j] = 0.0
         for i in range(num_labels):
             sent, handed_back = splat(alpha, alpha[t - 1, i]), splat(alpha, 0.0)
-            for j in range(0, width, _LANES):
+            for j in range(0, width, lane_count(alpha)):
                 received = simd.maximum(load(arriving, (t, j)), lowest)
                 share = simd.exp(alpha, sent + load(table, (i, j)) - received)
                 pairs = share * load(marginals, (t, j))
@@ -194,89 +231,136 @@ def _log_backward(
             marginals[t - 1, i] = simd.total(handed_back)
 
 
-@small_helper
-def _unpad(source: Array, target: Array) -> None:
-    for j in range(0, len(source), _LANES):
-        simd.store_first(target, j, len(target) - j, load(source, j))
+@helper
+def _centred_score(
+    lattice: Array, transitions: Array, shared: bool, shifts: Array, labels: Array, positions: Array
+) -> float:
+    score, previous = 0.0, 0
+    for t in range(len(lattice)):
+        label = labels[positions[t]]
+        score += np.float64(lattice[t, label])
+        if t > 0:
+            score += transitions[0 if shared else positions[t] - 1, previous, label] - shifts[t]
+        previous = label
+    return score
 
 
 @helper
-def _factorise(table: Array, factors: Array, reverse: Array) -> float:
-    """Fill `factors` with exp(table - shift) and `reverse` with its transpose; return the shift."""
-    shift = -inf
-    for i in range(len(table)):
-        shift = max(shift, row_max(table[i]))
-    for i in range(len(table)):
-        _exponentiate(table[i], shift, factors[i])
-        for j in range(len(table)):
-            reverse[j, i] = factors[i, j]
-    return shift
-
-
-@kernel
-def forward_backward_rows(
-    first: int,
-    last: int,
-    emissions: Array,
-    transitions: Array,
-    shared: bool,
-    start: Array,
-    end: Array,
-    mask: Array,
-    values: Array,
-    gradients: tuple[Array, Array, Array, Array],
+def _write_gradients(
+    marginals: Array, counts: Array, positions: Array, shared: bool, row: int, gradients: Gradients
 ) -> None:
-    """Fill rows `first` to `last` of `values` (B,), and of the zeroed `gradients` if not empty.
-
-    Shared `transitions` come as (1, 1, K, K), and their gradient as (B, 1, K, K).
-    """
+    """Copy without the padding, and leave `counts` zero for the next row."""
     of_emissions, of_transitions, of_start, of_end = gradients
-    _, size, num_labels = emissions.shape
-    width = simd.padded(num_labels, values)
-    lattices, tables = np.empty((3, size, width)), np.zeros((4, num_labels, width))
-    table, factors, reverse, counts = tables[0], tables[1], tables[2], tables[3]
-    positions = np.empty(size, np.int64)
-    table_is_sound = not shared or fill_table(transitions[0, 0], table)
-    table_shift = _factorise(table, factors, reverse) if shared and table_is_sound else 0.0
+    num_labels, lanes = len(counts), lane_count(counts)
+    for t in range(len(marginals)):
+        for j in range(0, num_labels, lanes):
+            at = (row, positions[t], j)
+            simd.store_first(of_emissions, at, num_labels - j, load(marginals, (t, j)))
+    for j in range(num_labels):
+        of_start[row, j], of_end[row, j] = marginals[0, j], marginals[len(marginals) - 1, j]
+    for i in range(num_labels if shared else 0):
+        for j in range(0, num_labels, lanes):
+            simd.store_first(of_transitions, (row, 0, i, j), num_labels - j, load(counts, (i, j)))
+            store(counts, (i, j), splat(counts, 0.0))
 
-    for row in range(first, last):
-        length = find_positions(mask[row], positions)
-        values[row] = 0.0 if length == 0 else nan
-        lattice, alpha, arriving = lattices[0, :length], lattices[1, :length], lattices[2, :length]
-        if length == 0 or not fill_lattice(emissions[row], positions, start, end, lattice):
-            continue
-        if length > 1 and not table_is_sound:
-            continue
-        edges = transitions[0 if shared else row]
+
+def _kernel_in(dtype: Any) -> Callable[..., None]:
+    is_last_resort = dtype is np.float64
+
+    @kernel
+    def forward_backward_rows(
+        first: int,
+        last: int,
+        emissions: Array,
+        transitions: Array,
+        shared: bool,
+        start: Array,
+        end: Array,
+        mask: Array,
+        labels: Array,
+        pending: Array,
+        values: Array,
+        gradients: Gradients,
+    ) -> None:
+        """Fill the `pending` rows of `values` (B,) and the zeroed `gradients`, and tick them off.
+
+        Shared `transitions` come as (1, 1, K, K). Empty `labels` ask for the log partition. A row
+        whose value is NaN on entry is bad.
+        """
+        _, size, num_labels = emissions.shape
+        width = simd.padded(num_labels, np.empty(0, dtype))
+        lattices = simd.aligned(3, size, width, dtype)
+        tables = simd.aligned(4, num_labels, width, dtype)
+        table, factors, reverse, counts = tables[0], tables[1], tables[2], tables[3]
+        storage, shifts = np.empty(size, np.int64), np.empty(size)
+        counts[:] = 0
         if shared:
-            values[row] = _scaled_forward(lattice, table, factors, table_shift, alpha, arriving)
-        scaled = not isnan(values[row])
-        if not scaled:
-            values[row] = _log_forward(lattice, edges, shared, positions, table, arriving)
-        if len(of_emissions) == 0 or not values[row] > -inf:
-            continue
+            shifts[:] = fill_table(transitions[0, 0], table)
+            _exponentiate(table.reshape(-1), 0.0, factors.reshape(-1))
+            fill_reverse(factors, 0.0, reverse)
 
-        marginals = lattice if scaled else alpha  # whichever the backward pass does not read
-        if scaled:
-            _scaled_backward(factors, reverse, alpha, arriving, marginals, counts)
-        else:
-            _log_backward(
-                lattice,
-                edges,
-                shared,
-                positions,
-                table,
-                arriving,
-                values[row],
-                marginals,
-                counts,
-                of_transitions[row],
+        for row in range(first, last):
+            length = find_positions(mask[row], storage) if pending[row] else 0
+            pending[row] = False
+            if length == 0:
+                continue
+            positions, edges = storage[:length], transitions[0 if shared else row]
+            lattice, alpha, arriving = (
+                lattices[0, :length],
+                lattices[1, :length],
+                lattices[2, :length],
             )
-        for t in range(length):
-            _unpad(marginals[t], of_emissions[row, positions[t]])
-        _unpad(marginals[0], of_start[row])
-        _unpad(marginals[length - 1], of_end[row])
-        for i in range(num_labels if shared else 0):
-            _unpad(counts[i], of_transitions[row, 0, i])
-            for j in range(width):
-                counts[i, j] = 0.0
+            taken = values[row] + fill_lattice(emissions[row], positions, start, end, lattice)
+            bad_table = shared and length > 1 and isnan(shifts[1])
+            bad_labels = len(labels) > 0 and not is_path(labels[row], positions, num_labels)
+            if isnan(taken) or bad_table or bad_labels:
+                mark_bad(positions, row, values, gradients[0])
+                continue
+
+            total = _scaled_forward(lattice, table, factors, alpha, arriving) if shared else nan
+            scaled = not isnan(total)
+            if not is_last_resort:
+                pending[row] = not scaled
+            elif not scaled:
+                total = log_forward(
+                    lattice, edges, shared, positions, table, shifts, alpha, arriving
+                )
+            if pending[row]:
+                continue
+
+            if len(labels) == 0:
+                value = total + taken + shifts[1:length].sum() if total > -inf else total
+            else:
+                truth = labels[row]
+                value = total - _centred_score(lattice, edges, shared, shifts, truth, positions)
+                if scaled and value < _SMALL_LOSS:
+                    value = _small_loss(alpha, reverse, truth, positions)
+                value = max(value, 0.0) if isfinite(value) else nan
+            values[row] = value
+            if not value < inf:
+                mark_bad(positions, row, values, gradients[0])
+            elif len(gradients[0]) and total > -inf:
+                if scaled:
+                    _scaled_backward(factors, reverse, alpha, arriving, lattice, counts)
+                elif is_last_resort:
+                    by_position = gradients[1][row]
+                    _log_backward(
+                        alpha,
+                        edges,
+                        shared,
+                        positions,
+                        table,
+                        arriving,
+                        total,
+                        lattice,
+                        counts,
+                        by_position,
+                    )
+                _write_gradients(lattice, counts, positions, shared, row, gradients)
+                if len(labels):
+                    add_counts(labels[row], positions, shared, -1.0, row, gradients)
+
+    return forward_backward_rows
+
+
+in_float32, in_float64 = _kernel_in(np.float32), _kernel_in(np.float64)

@@ -1,11 +1,17 @@
-"""What the compiled chain searches share: padded copies of the scores, and products with them.
+"""What the compiled chain searches share: padded, centred copies of the scores.
 
 A *lattice* is (n, P): a row for each unmasked position, with the K labels padded to P, a whole
 number of vectors. A *table* is (K, P) and holds transitions. Padding scores `-inf`.
+
+Every path takes one entry of each row and of each table, so *centring* them, by taking their
+largest entry from all, changes no comparison. It keeps a large mask or offset from taking the
+digits of the other scores. A function that centres returns what it took, or NaN if it met NaN or
+`+inf`.
 """
 
-from collections.abc import Callable
 from math import inf
+
+import numpy as np
 
 from structlearn.kernels.runtime import simd
 from structlearn.kernels.runtime.compiled import Array, helper, small_helper
@@ -23,48 +29,6 @@ def find_positions(mask: Array, positions: Array) -> int:
 
 
 @small_helper
-def _copy_row(source: Array, target: Array, taint: Lanes) -> Lanes:
-    """Copy (K,) into (P,). The result is `taint`, with a NaN if the row holds NaN or `+inf`."""
-    zero, padding = splat(target, 0.0), splat(target, -inf)
-    for j in range(0, len(target), lane_count(target)):
-        scores = simd.load_first(source, j, len(source) - j, padding)
-        store(target, j, scores)
-        taint = taint + maximum(zero, scores) * zero
-    return taint
-
-
-@helper
-def fill_table(transitions: Array, table: Array) -> bool:
-    """Copy `transitions` (K, K) into `table`. False if they hold NaN or `+inf`."""
-    taint = splat(table, 0.0)
-    for i in range(len(transitions)):
-        taint = _copy_row(transitions[i], table[i], taint)
-    return bool(simd.total(taint) == 0)
-
-
-@helper
-def add_boundary(lattice: Array, start: Array, end: Array) -> bool:
-    """Add `start` (K,) to the first row and `end` to the last. False on NaN or `+inf`."""
-    sound = True
-    for j in range(len(start)):
-        lattice[0, j] += start[j]
-        lattice[len(lattice) - 1, j] += end[j]
-        sound &= (start[j] < inf) & (end[j] < inf)
-    return sound
-
-
-@helper
-def fill_lattice(
-    emissions: Array, positions: Array, start: Array, end: Array, lattice: Array
-) -> bool:
-    """Copy `emissions` (T, K) at `positions`, with the boundary. False on NaN or `+inf`."""
-    taint = splat(lattice, 0.0)
-    for t in range(len(lattice)):
-        taint = _copy_row(emissions[positions[t]], lattice[t], taint)
-    return add_boundary(lattice, start, end) and bool(simd.total(taint) == 0)
-
-
-@small_helper
 def row_max(row: Array) -> float:
     """The largest number in a padded row."""
     best = load(row, 0)
@@ -74,45 +38,82 @@ def row_max(row: Array) -> float:
     return largest
 
 
-def _product(
-    step: Callable[[Lanes, Lanes, Lanes], Lanes], identity: float
-) -> Callable[[Array, Array, Array], None]:
-    """A vector-matrix product in the semiring whose multiply-and-add is `step`."""
+@small_helper
+def first_best(row: Array) -> int:
+    """The first label of highest score in a padded row, or -1 if that score is not finite."""
+    best, lanes, label = row_max(row), lane_count(row), -1
+    for j in range(len(row) - lanes, -1, -lanes):
+        lane = simd.first_equal(load(row, j), splat(row, best))
+        label = j + lane if lane < lanes else label
+    return label if -inf < best < inf else -1
 
-    @small_helper
-    def product(vector: Array, matrix: Array, out: Array) -> None:
-        # Up to four sums stay in registers, and hide the latency of each other's steps.
-        # LLVM makes a copy of the inner loop for each number of them, without the tests.
-        lanes = lane_count(matrix)
-        for j in range(0, len(out), 4 * lanes):
-            left = len(out) - j
-            sum0 = sum1 = sum2 = sum3 = splat(matrix, identity)
-            for i in range(len(matrix)):
-                weight = splat(matrix, vector[i])
-                sum0 = step(weight, load(matrix, (i, j)), sum0)
-                if left > lanes:
-                    sum1 = step(weight, load(matrix, (i, j + lanes)), sum1)
-                    if left > 2 * lanes:
-                        sum2 = step(weight, load(matrix, (i, j + 2 * lanes)), sum2)
-                        if left > 3 * lanes:
-                            sum3 = step(weight, load(matrix, (i, j + 3 * lanes)), sum3)
-            store(out, j, sum0)
-            if left > lanes:
-                store(out, j + lanes, sum1)
-            if left > 2 * lanes:
-                store(out, j + 2 * lanes, sum2)
-            if left > 3 * lanes:
-                store(out, j + 3 * lanes, sum3)
 
-    return product
+@small_helper
+def _copy_row(source: Array, target: Array, best: Lanes, taint: Lanes) -> tuple[Lanes, Lanes]:
+    """Copy (K,) into (P,), and update the maxima `best`. NaN or `+inf` puts a NaN in `taint`."""
+    zero, padding = splat(target, 0.0), splat(target, -inf)
+    for j in range(0, len(target), lane_count(target)):
+        scores = simd.load_first(source, j, len(source) - j, padding)
+        store(target, j, scores)
+        best, taint = maximum(scores, best), simd.multiply_add(maximum(zero, scores), zero, taint)
+    return best, taint
+
+
+@small_helper
+def _shift(best: Lanes) -> float:
+    largest: float = simd.largest(best)
+    return np.float64(largest) if largest > -inf else 0.0
+
+
+@small_helper
+def _subtract(row: Array, shift: float) -> None:
+    for j in range(0, len(row), lane_count(row)):
+        store(row, j, load(row, j) - splat(row, shift))
 
 
 @helper
-def _add_max(a: Lanes, b: Lanes, best: Lanes) -> Lanes:
-    return maximum(a + b, best)
+def fill_table(transitions: Array, table: Array) -> float:
+    """Copy `transitions` (K, K) into `table`, and centre it."""
+    best, taint = splat(table, -inf), splat(table, 0.0)
+    for i in range(len(transitions)):
+        best, taint = _copy_row(transitions[i], table[i], best, taint)
+    shift = _shift(best)
+    for i in range(len(transitions)):
+        _subtract(table[i], shift)
+    return shift + float(simd.total(taint))
 
 
-max_product = _product(_add_max, -inf)
-"""out[j] = max over i of vector[i] + matrix[i, j]"""
-sum_product = _product(simd.multiply_add, 0.0)
-"""out[j] = sum over i of vector[i] * matrix[i, j]"""
+@helper
+def fill_reverse(table: Array, padding: float, reverse: Array) -> None:
+    """Transpose a table, so that a row holds the edges into one label."""
+    num_labels, width = table.shape
+    for begin in range(0, width, 16):  # in strips, which stay in the cache
+        for j in range(num_labels):
+            for i in range(begin, min(begin + 16, width)):
+                reverse[j, i] = table[i, j] if i < num_labels else padding
+
+
+@helper
+def _add_centred(scores: Array, row: Array) -> float:
+    shift, sound = -inf, True
+    for score in scores:
+        shift, sound = max(shift, np.float64(score)), sound and score < inf
+    shift = shift if shift > -inf else 0.0
+    for j in range(len(scores)):
+        row[j] += scores[j] - shift
+    return shift if sound else np.nan
+
+
+@helper
+def fill_lattice(
+    emissions: Array, positions: Array, start: Array, end: Array, lattice: Array
+) -> float:
+    """Copy `emissions` (T, K) at `positions`, and add `start` and `end` (K,), each centred."""
+    taken, taint = 0.0, splat(lattice, 0.0)
+    for t in range(len(lattice)):
+        best, taint = _copy_row(emissions[positions[t]], lattice[t], splat(lattice, -inf), taint)
+        shift = _shift(best)
+        _subtract(lattice[t], shift)
+        taken += shift
+    taken += _add_centred(start, lattice[0]) + _add_centred(end, lattice[len(lattice) - 1])
+    return taken + float(simd.total(taint))

@@ -1,74 +1,17 @@
-"""The compiled twin of `paths`: scores, costs and counts of given label paths."""
+"""The compiled twin of `paths`: scores, costs and counts of given label paths.
 
-from math import inf, isnan, nan
+`Gradients` are those of a value op, with shared transitions as (B, 1, K, K). They have no rows if
+none is needed.
+"""
 
+from math import isfinite, isnan, nan
+
+import numpy as np
+
+from structlearn.kernels.chain.numba_lattice import find_positions
 from structlearn.kernels.runtime.compiled import Array, helper, kernel
 
 Gradients = tuple[Array, Array, Array, Array]
-
-
-@helper
-def _add_paths(
-    emissions: Array,
-    transitions: Array,
-    shared: bool,
-    start: Array,
-    end: Array,
-    mask: Array,
-    labels: Array,
-    sign: float,
-    values: Array,
-    gradients: Gradients,
-) -> None:
-    """Add `sign` times each path's score to `values` (B,), and its counts to any `gradients`.
-
-    A path that is forbidden or has a label out of range makes its value NaN.
-    """
-    of_emissions, of_transitions, of_start, of_end = gradients
-    rows, size, num_labels = emissions.shape
-    counting = len(of_emissions) > 0
-    for row in range(rows):
-        score, previous = 0.0, -1
-        for t in range(size):
-            if not mask[row, t]:
-                continue
-            label, slot = labels[row, t], 0 if shared else t - 1
-            if not 0 <= label < num_labels:
-                score = nan
-                break
-            score += emissions[row, t, label]
-            if previous < 0:
-                score += start[label]
-            else:
-                score += transitions[0 if shared else row, slot, previous, label]
-            if counting:
-                of_emissions[row, t, label] += sign
-                if previous < 0:
-                    of_start[row, label] += sign
-                else:
-                    of_transitions[row, slot, previous, label] += sign
-            previous = label
-        if previous >= 0:
-            score += end[previous]
-            if counting:
-                of_end[row, previous] += sign
-        values[row] += sign * score if -inf < score < inf else nan
-
-
-@helper
-def _add_costs(
-    mask: Array, truths: Array, guesses: Array, costs: Array, normalize: bool, values: Array
-) -> None:
-    """Add Δ to `values` (B,). Rows that are not NaN already must hold labels in range."""
-    for row in range(len(mask)):
-        if isnan(values[row]):
-            continue
-        cost, length = 0.0, 0
-        for t in range(mask.shape[1]):
-            if mask[row, t]:
-                cost += label_cost(costs, truths[row, t], guesses[row, t])
-                length += 1
-        values[row] += cost / length if normalize and length else cost
 
 
 @helper
@@ -80,47 +23,129 @@ def label_cost(costs: Array, truth: int, guess: int) -> float:
 
 
 @helper
-def _settle(mask: Array, floor: float, values: Array, gradients: Gradients) -> None:
-    """Raise `values` to `floor`, and give NaN rows the gradients that `paths.results` describes."""
+def is_path(labels: Array, positions: Array, num_labels: int) -> bool:
+    """Whether `labels` (T,) are in range at all of `positions`."""
+    sound = True
+    for t in positions:
+        sound &= (labels[t] >= 0) & (labels[t] < num_labels)
+    return sound
+
+
+@helper
+def add_counts(
+    labels: Array, positions: Array, shared: bool, sign: float, row: int, gradients: Gradients
+) -> None:
+    """Add `sign` to a row's gradients for each score that the path `labels` (T,) uses."""
     of_emissions, of_transitions, of_start, of_end = gradients
-    for row in range(len(values)):
-        if values[row] < floor:
-            values[row] = floor
-        if isnan(values[row]) and len(of_emissions):
-            for j in range(of_start.shape[1]):
-                of_start[row, j] = of_end[row, j] = 0
-                for t in range(mask.shape[1]):
-                    of_emissions[row, t, j] = nan if mask[row, t] else 0
-                for slot in range(of_transitions.shape[1]):
-                    for i in range(of_start.shape[1]):
-                        of_transitions[row, slot, i, j] = 0
+    of_start[row, labels[positions[0]]] += sign
+    previous = -1
+    for t in positions:
+        of_emissions[row, t, labels[t]] += sign
+        if previous >= 0:
+            of_transitions[row, 0 if shared else t - 1, previous, labels[t]] += sign
+        previous = labels[t]
+    of_end[row, previous] += sign
+
+
+@helper
+def mark_bad(positions: Array, row: int, values: Array, of_emissions: Array) -> None:
+    """Make a row NaN, with the gradients that `paths.results` describes."""
+    values[row] = nan
+    for t in positions[: len(positions) if len(of_emissions) else 0]:
+        for j in range(of_emissions.shape[2]):
+            of_emissions[row, t, j] = nan
+
+
+@helper
+def _score_difference(
+    emissions: Array,
+    transitions: Array,
+    shared: bool,
+    start: Array,
+    end: Array,
+    positions: Array,
+    a: Array,
+    b: Array,
+) -> float:
+    """F(a) − F(b) in one row, term by term, so that what the two share takes no digits."""
+    before = positions[0]
+    difference = np.float64(start[a[before]]) - start[b[before]]
+    for t in positions:
+        difference += np.float64(emissions[t, a[t]]) - emissions[t, b[t]]
+        if t > before:
+            table = transitions[0 if shared else t - 1]
+            difference += np.float64(table[a[before], a[t]]) - table[b[before], b[t]]
+        before = t
+    return float(difference + (np.float64(end[a[before]]) - end[b[before]]))
 
 
 @kernel
-def finish_values(
+def margin_rows(
     emissions: Array,
     transitions: Array,
     shared: bool,
     start: Array,
     end: Array,
     mask: Array,
-    truths: Array,
-    rivals: Array,
+    labels: Array,
+    best: Array,
     costs: Array,
     normalize: bool,
     with_cost: bool,
     values: Array,
     gradients: Gradients,
 ) -> None:
-    """Turn `values` (B,) and `gradients` into a value op's results.
+    """Fill `values` (B,) and the zeroed `gradients` with the margin of `best` over `labels`.
 
-    Adds the paths `rivals` and subtracts the paths `truths`, each (B, T) or empty.
+    A row whose value is NaN on entry is bad.
     """
-    for labels, sign in ((rivals, 1.0), (truths, -1.0)):
-        if len(labels):
-            _add_paths(
-                emissions, transitions, shared, start, end, mask, labels, sign, values, gradients
+    rows, size, num_labels = emissions.shape
+    storage = np.empty(size, np.int64)
+    for row in range(rows):
+        positions = storage[: find_positions(mask[row], storage)]
+        truth, guess, margin = labels[row], best[row], nan
+        if len(positions) == 0:
+            continue
+        if is_path(truth, positions, num_labels) and guess[positions[0]] >= 0:
+            edges = transitions[0 if shared else row]
+            margin = _score_difference(
+                emissions[row], edges, shared, start, end, positions, guess, truth
             )
-    if with_cost:
-        _add_costs(mask, truths, rivals, costs, normalize, values)
-    _settle(mask, 0.0 if len(truths) else -inf, values, gradients)
+            cost = 0.0
+            for t in positions[: len(positions) if with_cost else 0]:
+                cost += label_cost(costs, truth[t], guess[t])
+            margin += cost / len(positions) if normalize else cost
+        if isnan(values[row]) or not isfinite(margin):
+            mark_bad(positions, row, values, gradients[0])
+            continue
+        values[row] = max(margin, 0.0)
+        if len(gradients[0]):
+            add_counts(guess, positions, shared, 1.0, row, gradients)
+            add_counts(truth, positions, shared, -1.0, row, gradients)
+
+
+@helper
+def _weigh(gradient: Array, weights: Array, out: Array) -> None:
+    """Fill `out` (B·N,) with the weighted rows of `gradient` (B·N,), or (N,) with their sum."""
+    size = len(gradient) // len(weights)
+    for row in range(len(weights)):
+        source, weight = gradient[row * size : (row + 1) * size], weights[row]
+        if row * size < len(out):
+            target = out[row * size : (row + 1) * size]
+            for j in range(size):
+                target[j] = weight * source[j]
+        else:
+            for j in range(size):
+                out[j] += weight * source[j]
+
+
+@kernel
+def weigh_rows(gradients: Gradients, upstream: Array, scale: float, out: Gradients) -> None:
+    """See `reference.weigh`. `upstream` is (B,) or (1,), with B ≥ 1."""
+    weights = np.empty(len(gradients[0]), upstream.dtype)
+    for row in range(len(weights)):
+        weights[row] = scale * upstream[row % len(upstream)]
+    _weigh(gradients[0].reshape(-1), weights, out[0].reshape(-1))
+    _weigh(gradients[1].reshape(-1), weights, out[1].reshape(-1))
+    _weigh(gradients[2].reshape(-1), weights, out[2].reshape(-1))
+    _weigh(gradients[3].reshape(-1), weights, out[3].reshape(-1))

@@ -1,14 +1,15 @@
-"""Compiled Viterbi, in the dtype of the scores."""
+"""Compiled Viterbi (1967), in the dtype of the scores."""
 
-from math import inf
+from math import inf, isnan
 
 import numpy as np
 
 from structlearn.kernels.chain.numba_lattice import (
     fill_lattice,
+    fill_reverse,
     fill_table,
     find_positions,
-    max_product,
+    first_best,
     row_max,
 )
 from structlearn.kernels.runtime import simd
@@ -33,68 +34,78 @@ def add_costs(row: Array, num_labels: int, truth: int, costs: Array, scale: floa
 @small_helper
 def _advance(lattice: Array, t: int, table: Array, arriving: Array) -> None:
     """Turn row t from emissions into the best scores of the paths that end there."""
-    max_product(lattice[t - 1], table, arriving)
-    shift = row_max(arriving) if t % _RECENTRE_EVERY == 0 else 0.0
+    simd.max_product(lattice[t - 1], table, arriving)
+    shift = row_max(lattice[t - 1]) if t % _RECENTRE_EVERY == 0 else 0.0
     centre = splat(lattice, shift if shift > -inf else 0.0)
     for j in range(0, len(arriving), lane_count(lattice)):
         store(lattice, (t, j), load(lattice, (t, j)) + (load(arriving, j) - centre))
 
 
-@small_helper
-def _best_predecessor(scores: Array, transitions: Array, label: int) -> int:
-    """Finding this again on the way back costs K, where storing it on the way out costs K²."""
-    best, choice = scores[0] + transitions[0, label], 0
-    for i in range(1, len(transitions)):
-        score = scores[i] + transitions[i, label]
-        choice = i if score > best else choice
-        best = score if score > best else best
-    return choice
+@helper
+def max_forward(lattice: Array, table: Array, arriving: Array) -> None:
+    """Overwrite `lattice` with the best score of a path to each label, up to a shift of each row.
+
+    `arriving` (P,) is scratch space.
+    """
+    for t in range(1, len(lattice)):
+        _advance(lattice, t, table, arriving)
 
 
 @helper
-def _best_label(scores: Array) -> int:
-    """The first label of highest score in a lattice row, or -1 if that is not finite."""
-    best = row_max(scores)
-    if -inf < best < inf:
-        for label in range(len(scores)):
-            if scores[label] == best:
-                return label
-    return -1
+def max_forward_by_position(
+    lattice: Array, transitions: Array, positions: Array, table: Array, arriving: Array
+) -> bool:
+    """`max_forward` with `transitions` (T-1, K, K). False if they hold NaN or `+inf`."""
+    for t in range(1, len(lattice)):
+        if isnan(fill_table(transitions[positions[t] - 1], table)):
+            return False
+        _advance(lattice, t, table, arriving)
+    return True
 
 
 @helper
 def best_path(lattice: Array, table: Array, arriving: Array, path: Array) -> bool:
-    """Search `lattice` (n, P), overwriting it, and fill `path` (n,). False if there is no path.
-
-    `arriving` (P,) is scratch space.
-    """
-    last = len(lattice) - 1
-    for t in range(1, last + 1):
-        _advance(lattice, t, table, arriving)
-    label = path[last] = _best_label(lattice[last])
-    if label < 0:
-        return False
-    for t in range(last - 1, -1, -1):
-        label = path[t] = _best_predecessor(lattice[t], table, label)
-    return True
+    """Search `lattice` (n, P), overwriting it, and fill `path` (n,). False if there is no path."""
+    max_forward(lattice, table, arriving)
+    label = path[len(lattice) - 1] = first_best(lattice[len(lattice) - 1])
+    for t in range(len(lattice) - 2 if label >= 0 else -1, -1, -1):
+        best, choice = lattice[t, 0] + table[0, label], 0
+        for i in range(1, len(table)):
+            score = lattice[t, i] + table[i, label]
+            choice = i if score > best else choice
+            best = score if score > best else best
+        label = path[t] = choice
+    return label >= 0
 
 
 @helper
-def _best_path_per_position(
-    lattice: Array, transitions: Array, positions: Array, table: Array, arriving: Array, path: Array
-) -> bool:
-    """`best_path` with `transitions` (T-1, K, K), which pass through `table` one at a time."""
-    last = len(lattice) - 1
-    for t in range(1, last + 1):
-        if not fill_table(transitions[positions[t] - 1], table):
-            return False
-        _advance(lattice, t, table, arriving)
-    label = path[last] = _best_label(lattice[last])
-    if label < 0:
-        return False
-    for t in range(last - 1, -1, -1):
-        label = path[t] = _best_predecessor(lattice[t], transitions[positions[t + 1] - 1], label)
-    return True
+def _centred_column(transitions: Array, label: int, out: Array) -> None:
+    shift = -inf
+    for i in range(len(transitions)):
+        shift = max(shift, transitions[i, label])
+    for i in range(len(out)):
+        out[i] = transitions[i, label] - shift if i < len(transitions) else -inf
+
+
+@small_helper
+def score_predecessors(
+    forward: Array,
+    label: int,
+    reverse: Array,
+    transitions: Array,
+    slot: int,
+    shared: bool,
+    out: Array,
+) -> None:
+    """Fill `out` (P,) with `forward` (P,) plus the edges into `label`, up to a constant.
+
+    The edges are in `reverse` if `shared`, and otherwise in `transitions[slot]`. Finding the way
+    back like this costs K a step, where storing it on the way out costs K².
+    """
+    if not shared:
+        _centred_column(transitions[slot], label, reverse[label])
+    for j in range(0, len(out), lane_count(out)):
+        store(out, j, load(forward, j) + load(reverse, (label, j)))
 
 
 @kernel
@@ -118,33 +129,37 @@ def viterbi_rows(
     """
     _, size, num_labels = emissions.shape
     width = simd.padded(num_labels, emissions)
-    storage = np.empty((size, width), emissions.dtype)
-    table = np.empty((num_labels, width), emissions.dtype)
-    arriving = np.empty(width, emissions.dtype)
-    positions, path = np.empty(size, np.int64), np.empty(size, np.int64)
-    table_is_sound = shared and fill_table(transitions[0, 0], table)
+    space = simd.aligned(1, 2 * num_labels + 1 + size, width, emissions.dtype)[0]
+    table, reverse = space[:num_labels], space[num_labels : 2 * num_labels]
+    scratch, storage = space[2 * num_labels], space[2 * num_labels + 1 :]
+    positions = np.empty(size, np.int64)
+    table_is_sound = shared and not isnan(fill_table(transitions[0, 0], table))
+    if shared:
+        fill_reverse(table, -inf, reverse)
 
     for row in range(first, last):
         for t in range(size):
             paths[row, t] = PAD
         length = find_positions(mask[row], positions)
-        lattice = storage[:length]
-        if length == 0 or not fill_lattice(emissions[row], positions, start, end, lattice):
+        lattice, edges = storage[:length], transitions[0 if shared else row]
+        if length == 0 or isnan(fill_lattice(emissions[row], positions, start, end, lattice)):
             continue
-        found = True
-        if len(labels):
-            scale = 1 / length if normalize else 1.0
-            for t in range(length):
-                truth = labels[row, positions[t]]
-                if 0 <= truth < num_labels:
-                    add_costs(lattice[t], num_labels, truth, costs, scale)
-                else:
-                    found = False
+        sound = True
+        for t in range(length if len(labels) else 0):
+            truth = labels[row, positions[t]]
+            sound &= 0 <= truth < num_labels
+            if sound:
+                add_costs(lattice[t], num_labels, truth, costs, 1 / length if normalize else 1.0)
         if shared:
-            found &= (table_is_sound or length == 1) and best_path(lattice, table, arriving, path)
+            sound &= table_is_sound or length == 1
+            max_forward(lattice, table, scratch)
         else:
-            edges = transitions[row]
-            found &= _best_path_per_position(lattice, edges, positions, table, arriving, path)
-        if found:
-            for t in range(length):
-                paths[row, positions[t]] = path[t]
+            sound &= max_forward_by_position(lattice, edges, positions, table, scratch)
+        label = first_best(lattice[length - 1]) if sound else -1
+        if label >= 0:
+            for t in range(length - 1, 0, -1):
+                paths[row, positions[t]] = label
+                slot = positions[t] - 1
+                score_predecessors(lattice[t - 1], label, reverse, edges, slot, shared, scratch)
+                label = max(first_best(scratch), 0)
+            paths[row, positions[0]] = label

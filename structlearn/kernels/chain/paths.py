@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from structlearn.kernels.logspace import as_loss
+from structlearn.kernels import logspace
 from structlearn.padding import PAD
 
 
@@ -27,6 +27,14 @@ def roles(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Which unmasked positions are first, are last, and have a predecessor: three of (B, T)."""
     seen = mask.cumsum(1)
     return mask & (seen == 1), mask & (seen == seen[:, -1:]), mask & (seen > 1)
+
+
+def centre(chain: ChainScores) -> tuple[ChainScores, list[Tensor]]:
+    """The chains with each position, table and boundary centred, and the four shifts."""
+    dims = [(2,), (-2, -1), (0,), (0,)]
+    pairs = [logspace.centre(scores, *each) for scores, each in zip(chain, dims, strict=False)]
+    emissions, transitions, start, end = [centred for centred, _ in pairs]
+    return ChainScores(emissions, transitions, start, end, chain.mask), [pair[1] for pair in pairs]
 
 
 def out_of_range(labels: Tensor, mask: Tensor, num_labels: int) -> Tensor:
@@ -109,32 +117,14 @@ def path_counts(chain: ChainScores, labels: Tensor) -> list[Tensor]:
     ]
 
 
-def position_costs(
-    mask: Tensor, truth: Tensor, guess: Tensor, costs: Tensor | None, normalize: bool
-) -> Tensor:
-    """The float64 cost of `guess` for `truth`, position by position.
-
-    The labels must be in range. They broadcast against each other and `mask`, (..., B, T).
-    """
-    each = (truth != guess).double() if costs is None else costs[truth, guess].double()
-    each = each.where(mask, 0)
-    return each / mask.sum(-1, keepdim=True).clamp(min=1) if normalize else each
-
-
-def path_cost(
-    mask: Tensor,
-    truth: Tensor,
-    guess: Tensor,
-    num_labels: int,
-    costs: Tensor | None,
-    normalize: bool,
-) -> Tensor:
-    """Δ(truth, guess) as (..., B) float64: `inf` for an absent guess, NaN for a bad label."""
-    clamped = [labels.clamp(0, num_labels - 1) for labels in (truth, guess)]
-    cost = position_costs(mask, clamped[0], clamped[1], costs, normalize).sum(-1)
-    cost = cost.masked_fill(out_of_range(guess, mask, num_labels).any(-1), nan)
-    cost = cost.masked_fill(is_absent(guess, mask), inf)
-    return cost.masked_fill(out_of_range(truth, mask, num_labels).any(-1), nan)
+def label_costs(chain: ChainScores, truth: Tensor, costs: Tensor | None, normalize: bool) -> Tensor:
+    """The cost of each label at each position: `truth` (..., B, T) to (..., B, T, K) float64."""
+    mask, num_labels = chain.mask, chain.emissions.shape[2]
+    truth = truth.clamp(0, num_labels - 1)
+    labels = torch.arange(num_labels, device=mask.device)
+    each = (truth[..., None] != labels if costs is None else costs[truth]).double()
+    each = each.where(mask[..., None], 0)
+    return each / mask.sum(1)[:, None, None].clamp(min=1) if normalize else each
 
 
 def subtract_truth(
@@ -144,40 +134,23 @@ def subtract_truth(
 
     The result is never negative, and is NaN where the labels are bad or forbidden.
     """
-    values = as_loss(values - path_score(chain, labels))
+    values = logspace.as_loss(values - path_score(chain, labels))
     if gradients:
         gradients = [a - b for a, b in zip(gradients, path_counts(chain, labels), strict=True)]
     return values, gradients
 
 
-def results(chain: ChainScores, values: Tensor, gradients: list[Tensor]) -> tuple[Tensor, ...]:
+def results(
+    emissions: Tensor, mask: Tensor, values: Tensor, gradients: list[Tensor]
+) -> tuple[Tensor, ...]:
     """What a value op returns, from `values` (B,) and its four gradients or none.
 
     A NaN row gets NaN gradients in its own emissions and zero elsewhere, so that it shows without
     spoiling the scores that it shares with the other rows.
     """
-    emissions = chain.emissions
     if not gradients:
         return values, *[emissions.new_empty(0) for _ in range(4)]
     bad = values.isnan()
     gradients = [g.masked_fill(bad.view(-1, *[1] * (g.dim() - 1)), 0) for g in gradients]
-    gradients[0] = gradients[0].masked_fill((bad[:, None] & chain.mask)[:, :, None], nan)
+    gradients[0] = gradients[0].masked_fill((bad[:, None] & mask)[:, :, None], nan)
     return values, *[gradient.to(emissions.dtype).contiguous() for gradient in gradients]
-
-
-def margin_of(
-    chain: ChainScores,
-    labels: Tensor,
-    rival: Tensor,
-    costs: Tensor | None,
-    normalize: bool,
-    with_cost: bool,
-    need_gradients: bool,
-) -> tuple[Tensor, ...]:
-    """The results of the `margin` kernel, once its search has found `rival` (B, T)."""
-    values = path_score(chain, rival)
-    if with_cost:
-        num_labels = chain.emissions.shape[2]
-        values = values + path_cost(chain.mask, labels, rival, num_labels, costs, normalize)
-    gradients = path_counts(chain, rival) if need_gradients else []
-    return results(chain, *subtract_truth(chain, labels, values, gradients))

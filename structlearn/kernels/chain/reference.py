@@ -7,7 +7,10 @@ fields of `ChainScores`, and:
 - `costs`, (K, K) in the scores' dtype and indexed [true, predicted], or None for Hamming.
 - `normalize`: whether a row's cost is divided by its length.
 
-A row is *bad* if a score that it reads is NaN or `+inf`, or if a label of it is out of range.
+A row is *bad* if a score that it reads is NaN or `+inf`, or if a label of it is out of range. The
+mask of a value op may also be int64, and then a number other than 0 or 1 makes its row bad.
+
+Every back end centres the scores first (`paths.centre`), and finds its losses from those.
 """
 
 from math import inf, nan
@@ -17,7 +20,8 @@ from torch import Tensor
 
 from structlearn.kernels.chain import paths
 from structlearn.kernels.chain.paths import ChainScores
-from structlearn.kernels.logspace import draw, logsumexp, nan_if_overflowed
+from structlearn.kernels.logspace import logsumexp, nan_if_overflowed
+from structlearn.kernels.runtime.derivatives import weigh_rows
 from structlearn.padding import PAD
 
 
@@ -61,6 +65,15 @@ class Lattice:
         return labels.where(self.mask & scores.isfinite()[..., None], PAD).contiguous()
 
 
+def _centred(emissions: Tensor, *others: Tensor) -> tuple[ChainScores, list[Tensor]]:
+    """`paths.centre` of a kernel's first five arguments, in float64."""
+    transitions, start, end, mask = others
+    if mask.dtype is not torch.bool:
+        emissions = emissions.masked_fill((mask >> 1).any(1)[:, None, None], nan)
+    wide = [scores.double() for scores in (emissions, transitions, start, end)]
+    return paths.centre(ChainScores(wide[0], wide[1], wide[2], wide[3], mask.bool()))
+
+
 def viterbi(
     emissions: Tensor,
     transitions: Tensor,
@@ -76,12 +89,11 @@ def viterbi(
     It is -100 where masked, and throughout a row that is bad or has no path.
     """
     with torch.no_grad():
-        lattice = Lattice(ChainScores(emissions, transitions, start, end, mask))
+        chain, _ = _centred(emissions, transitions, start, end, mask)
+        lattice = Lattice(chain)
         nodes, num_labels = lattice.nodes, lattice.num_labels
         if labels is not None:
-            guesses = torch.arange(num_labels, device=mask.device)[:, None, None]
-            truth = labels.clamp(0, num_labels - 1)
-            added = paths.position_costs(mask, truth, guesses, costs, normalize).permute(1, 2, 0)
+            added = paths.label_costs(chain, labels, costs, normalize)
             bad = paths.out_of_range(labels, mask, num_labels)
             nodes = (nodes + added).masked_fill(bad[:, :, None], -inf)
 
@@ -111,16 +123,23 @@ def forward_backward(
     A row with no path gives `-inf` and zero gradients. A bad row gives NaN, and so does a loss
     whose labels are forbidden; see `paths.results`. Autograd can differentiate every result.
     """
-    chain = ChainScores(emissions, transitions, start, end, mask)
+    chain, (of_nodes, of_edges, of_start, of_end) = _centred(
+        emissions, transitions, start, end, mask
+    )
     lattice = Lattice(chain)
     alphas = lattice.forward()
     values = nan_if_overflowed(logsumexp(alphas[-1], 1))
     gradients = (
         _marginals(lattice, alphas, values, transitions.dim() == 2) if need_gradients else []
     )
-    if labels is not None:
+    if labels is None:
+        ends = (of_start + of_end).where(lattice.first, 0)
+        shifts = of_nodes[:, :, 0].where(chain.mask, 0) + ends
+        moves = of_edges[..., 0, 0].where(lattice.linked[:, 1:], 0)
+        values = values + (shifts.sum(1) + moves.sum(1))
+    else:
         values, gradients = paths.subtract_truth(chain, labels, values, gradients)
-    return paths.results(chain, values, gradients)
+    return paths.results(emissions, chain.mask, values, gradients)
 
 
 def _marginals(
@@ -161,15 +180,44 @@ def margin(
 
     A bad row, or one whose labels are forbidden, gives NaN.
     """
-    chain = ChainScores(emissions, transitions, start, end, mask)
-    rival = viterbi(*chain, labels if with_cost else None, costs, normalize)
-    return paths.margin_of(chain, labels, rival, costs, normalize, with_cost, need_gradients)
+    chain, _ = _centred(emissions, transitions, start, end, mask)
+    best = viterbi(*chain, labels if with_cost else None, costs, normalize)
+    values = paths.path_score(chain, best)
+    if with_cost:
+        each = paths.label_costs(chain, labels, costs, normalize)
+        values = values + each.gather(2, best.clamp(min=0)[:, :, None]).sum((1, 2))
+    gradients = paths.path_counts(chain, best) if need_gradients else []
+    values, gradients = paths.subtract_truth(chain, labels, values, gradients)
+    return paths.results(emissions, chain.mask, values, gradients)
+
+
+def weigh(
+    of_emissions: Tensor,
+    of_transitions: Tensor,
+    of_start: Tensor,
+    of_end: Tensor,
+    upstream: Tensor,
+    scale: float,
+) -> tuple[Tensor, ...]:
+    """A value op's backward pass: each row of its gradients times `scale` and `upstream`.
+
+    That is (B,) or (). The gradients of the scores that the rows share are summed over them.
+    """
+    gradients = of_emissions, of_transitions, of_start, of_end
+    dims = 3, 2 if of_transitions.dim() == 3 else 4, 1, 1
+    weights = upstream * scale
+    return tuple(weigh_rows(each, weights, dim) for each, dim in zip(gradients, dims, strict=True))
 
 
 @torch.no_grad()
-def topk(chain: ChainScores, k: int) -> tuple[Tensor, Tensor]:
-    """The k best paths (k, B, T) and their scores (k, B). Surplus slots are -100 throughout."""
-    lattice = Lattice(chain)
+def topk(
+    emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, mask: Tensor, k: int
+) -> tuple[Tensor, Tensor]:
+    """The k best paths (k, B, T), and their scores (k, B) float64, up to a shift of each row.
+
+    Surplus slots are -100 throughout and score `-inf`. So are a bad row's, which score NaN.
+    """
+    lattice = Lattice(_centred(emissions, transitions, start, end, mask)[0])
     # best[b, label, rank] scores the rank-th best path that ends in the label.
     best = torch.nn.functional.pad(lattice.origin[:, :, None], (0, k - 1), value=-inf)
     pointers = []
@@ -182,17 +230,38 @@ def topk(chain: ChainScores, k: int) -> tuple[Tensor, Tensor]:
     states = [state]
     for previous in reversed(pointers):
         states.append(previous.gather(1, states[-1]))
-    scores = scores.where(scores[:, :1] < inf, nan).T
+    scores = scores.where(scores[:, :1] < inf, nan).T.contiguous()
     return lattice.finish([state.T // k for state in states], scores), scores
 
 
 @torch.no_grad()
-def sample(chain: ChainScores, n: int, generator: torch.Generator | None) -> Tensor:
-    """Draw n paths, (n, B, T), each label given the one after it."""
-    lattice = Lattice(chain)
-    alphas = lattice.forward()
-    rows = torch.arange(chain.mask.shape[0], device=chain.mask.device)
-    backwards = [draw(alphas[-1].expand(n, -1, -1), generator)]
+def sample(
+    emissions: Tensor,
+    transitions: Tensor,
+    start: Tensor,
+    end: Tensor,
+    mask: Tensor,
+    uniforms: Tensor,
+) -> Tensor:
+    """Draw n paths, (n, B, T), each label given the one after it.
+
+    It is the first label whose cumulative probability exceeds its number in `uniforms` (n, B, T).
+    """
+    lattice = Lattice(_centred(emissions, transitions, start, end, mask)[0])
+    alphas, rows = lattice.forward(), torch.arange(mask.shape[0], device=mask.device)
+    # A masked position repeats the label before it, so it is drawn with that position's number.
+    latest = (torch.arange(lattice.length, device=mask.device) * mask).cummax(1).values
+    uniforms = uniforms.gather(2, latest.expand_as(uniforms))
+    uniforms = torch.nn.functional.pad(uniforms, (1, 0))
+    backwards = [_invert(alphas[-1], uniforms[..., -1])]
     for t in reversed(range(lattice.length)):
-        backwards.append(draw(alphas[t] + lattice.edges(t).mT[rows, backwards[-1]], generator))
+        scores = alphas[t] + lattice.edges(t).mT[rows, backwards[-1]]
+        backwards.append(_invert(scores, uniforms[..., t]))
     return lattice.finish(backwards, logsumexp(alphas[-1], 1))
+
+
+def _invert(scores: Tensor, uniforms: Tensor) -> Tensor:
+    """The distribution function of softmax(scores), (..., K), inverted at `uniforms` (...)."""
+    weights = scores.softmax(-1)
+    reached = (weights.cumsum(-1) - weights <= uniforms[..., None]) & (weights > 0)
+    return (reached * torch.arange(scores.shape[-1], device=scores.device)).amax(-1)

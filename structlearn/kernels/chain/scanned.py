@@ -5,7 +5,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from structlearn.kernels.chain.paths import ChainScores, roles
+from structlearn.kernels.chain.paths import ChainScores, centre, roles
 from structlearn.padding import PAD
 
 
@@ -13,7 +13,7 @@ def viterbi(chain: ChainScores) -> Tensor:
     """The path of highest score, (B, T), as `reference.viterbi` gives it. T is at least 1."""
     from torch._higher_order_ops.scan import scan
 
-    emissions, transitions, start, end, mask = [tensor.detach() for tensor in chain]
+    emissions, transitions, start, end, mask = [tensor.detach() for tensor in centre(chain)[0]]
     first, last, linked = roles(mask)
     nodes = (
         emissions.where(mask[:, :, None], 0)

@@ -7,7 +7,7 @@ A sum is first tried in probabilities, which keeps exponentials out of the cubic
 sum is too small for that is done again in log space.
 """
 
-from math import inf, log, nan
+from math import inf, log
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from structlearn.kernels.dependencies.eisner import LEFT, OPEN_LEFT, OPEN_RIGHT,
 from structlearn.kernels.dependencies.numba_trees import (
     LANES,
     SAFE,
-    add_costs,
     fill_table,
     normalise,
 )
@@ -161,23 +160,15 @@ def _read_tree(chart: Array, length: int, stack: Array, heads: Array) -> None:
 
 @kernel
 def best_tree_rows(
-    first: int,
-    last: int,
-    arcs: Array,
-    lengths: Array,
-    single_root: bool,
-    truths: Array,
-    heads: Array,
+    first: int, last: int, arcs: Array, lengths: Array, single_root: bool, heads: Array
 ) -> None:
-    """Fill rows `first` to `last` of `heads`, which hold -100. `truths` may have no rows."""
+    """Fill rows `first` to `last` of `heads`, which hold -100."""
     size, stack = arcs.shape[1], np.empty((2 * arcs.shape[1], 3), np.int64)
     space = simd.aligned(6, size, simd.padded(size + LANES, stack))
     chart, table = space[:5], space[5]
     for row in range(first, last):
         length = lengths[row]
-        if not fill_table(arcs[row], length, table):
-            continue
-        if len(truths) and not add_costs(truths[row], length, table):
+        if not fill_table(arcs[row], length, table) > -inf:
             continue
         if -inf < _inside(np.int64(_BEST), table, length, single_root, chart) < inf:
             _read_tree(chart, length, stack, heads[row])
@@ -199,8 +190,9 @@ def log_partition_rows(
     chart, mass, table, weights = space[:5], space[5:10], space[10], space[11]
     for row in range(first, last):
         length = lengths[row]
-        sound = fill_table(arcs[row], length, table)
-        values[row] = normalise(table, length, weights) if sound else nan
+        values[row] = fill_table(arcs[row], length, table)
+        if values[row] > -inf:
+            values[row] += normalise(table, length, weights)
         if not values[row] > -inf:
             continue
         mode = np.int64(_PROBABILITIES)

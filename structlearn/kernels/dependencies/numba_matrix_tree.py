@@ -5,7 +5,7 @@ it was when one of its ends went. A row is first tried in probabilities. One who
 for that is done again in log space.
 """
 
-from math import exp, inf, log, log1p, nan
+from math import exp, inf, log, log1p
 
 import numpy as np
 
@@ -171,8 +171,9 @@ def log_partition_rows(
     swapped = np.empty(size, np.bool_)
     for row in range(first, last):
         length = lengths[row]
-        sound = fill_table(arcs[row], length, table)
-        values[row] = normalise(table, length, weights) if sound else nan
+        values[row] = fill_table(arcs[row], length, table)
+        if values[row] > -inf:
+            values[row] += normalise(table, length, weights)
         if not values[row] > -inf:
             continue
         _copy(weights, length, final)

@@ -1,9 +1,9 @@
-"""What the compiled tree kernels share: reading a row's arcs, and checking and scoring its truth.
+"""What the compiled tree kernels share: reading a row's arcs, and checking given heads.
 
 A *table* is (T+1, P) float64 and indexed [dependent, head], with rows padded to whole vectors.
 """
 
-from math import inf, isfinite, isnan, log, nan
+from math import inf, log, nan
 
 import numpy as np
 
@@ -22,52 +22,50 @@ LANES = simd.VECTOR_BYTES // 8
 # When each word's weights add up to 1, no partial sum over trees exceeds 1. Underflow then takes
 # about 1e-300 from the whole sum for each operation, and a sum above this is still exact.
 SAFE = 1e-250
+_LOWEST = float(np.finfo(np.float64).min)
 
 
 @helper
-def fill_table(arcs: Array, length: int, table: Array) -> bool:
-    """Copy one row's arcs, with `-inf` for those that it lacks. False if the row is bad."""
+def fill_table(arcs: Array, length: int, table: Array) -> float:
+    """Copy one row's arcs, with `-inf` for those that it lacks, so that each word's best scores 0.
+
+    Returns what this took from the score of every tree: `-inf` if some word has no head, and NaN if
+    the row is bad.
+    """
     if not 0 <= length < len(arcs):
-        return False
+        return nan
     forbidden, zero, one = splat(table, -inf), splat(table, 0.0), splat(table, 1.0)
     for word in range(1, length + 1):
         for j in range(0, length + 1, LANES):
             store(table, (word, j), simd.load_first(arcs, (word, j), length + 1 - j, forbidden))
         table[word, word] = -inf
-    bad = zero
+    taken, bad = 0.0, zero
     for word in range(1, length + 1):
+        best = forbidden
         for j in range(0, length + 1, LANES):
+            best = simd.maximum(load(table, (word, j)), best)
             bad = simd.where_less(load(table, (word, j)), splat(table, inf), bad, one)
-    return bool(simd.total(bad) == 0)
-
-
-@helper
-def add_costs(truth: Array, length: int, table: Array) -> bool:
-    """Put each true arc 1 below the wrong ones. False if a true head is out of range."""
-    for word in range(1, length + 1):
-        head = truth[word - 1]
-        if not 0 <= head <= length:
-            return False
-        table[word, head] -= 1.0
-    return True
+        shift = simd.largest(best)
+        if shift == -inf:
+            taken = -inf
+        elif taken > -inf:  # a sum of huge masks must not pass for "no head"
+            taken = max(taken + shift, _LOWEST)
+        for j in range(0, length + 1, LANES):
+            store(table, (word, j), load(table, (word, j)) - splat(table, shift))
+    return taken if simd.total(bad) == 0 else nan
 
 
 @helper
 def normalise(table: Array, length: int, weights: Array) -> float:
-    """Turn each word's scores into log-probabilities, and fill `weights` with the probabilities.
+    """Turn a filled table into log-probabilities, and fill `weights` with the probabilities.
 
-    Returns what this took from the score of every tree: `-inf` if some word has no head.
+    Returns what this took from the score of every tree.
     """
     taken = 0.0
     for word in range(1, length + 1):
-        best, sums = splat(table, -inf), splat(table, 0.0)
+        sums = splat(table, 0.0)
         for j in range(0, length + 1, LANES):
-            best = simd.maximum(best, load(table, (word, j)))
-        shift = simd.largest(best)
-        if shift == -inf:
-            return -inf
-        for j in range(0, length + 1, LANES):
-            terms = simd.exp(table, load(table, (word, j)) - splat(table, shift))
+            terms = simd.exp(table, load(table, (word, j)))
             store(weights, (word, j), terms)
             sums = sums + terms
         mass = simd.total(sums)
@@ -75,8 +73,8 @@ def normalise(table: Array, length: int, weights: Array) -> float:
         for j in range(0, length + 1, LANES):
             at = (word, j)
             store(weights, at, load(weights, at) * scale)
-            store(table, at, load(table, at) - splat(table, shift) - splat(table, log_mass))
-        taken += shift + log_mass
+            store(table, at, load(table, at) - splat(table, log_mass))
+        taken += log_mass
     return taken
 
 
@@ -117,42 +115,3 @@ def find_flaws(heads: Array, lengths: Array, projective: bool, single_root: bool
             if ancestor != 0:
                 flaws[row, i] = CYCLE
     return flaws
-
-
-@kernel
-def finish_values(
-    arcs: Array,
-    lengths: Array,
-    truths: Array,
-    flaws: Array,
-    rivals: Array,
-    with_cost: bool,
-    values: Array,
-    gradient: Array,
-) -> None:
-    """Add `rivals` to `values` and `gradient`, subtract `truths`, and mark the rows that are NaN.
-
-    `truths` with their `flaws`, `rivals` and `gradient` may each have no rows.
-    """
-    for row in range(len(arcs)):
-        length = max(min(lengths[row], arcs.shape[1] - 1), 0)
-        value = values[row] if length == lengths[row] else nan
-        for i in range(length if len(truths) else 0):
-            truth, rival = truths[row, i], rivals[row, i] if len(rivals) else 0
-            if flaws[row, i] != SOUND or rival < 0:
-                value = nan
-                break
-            lead = -np.float64(arcs[row, i + 1, truth])
-            if len(rivals):
-                lead = lead + arcs[row, i + 1, rival] + (with_cost and rival != truth)
-            value += lead
-            if len(gradient):
-                gradient[row, i + 1, truth] -= 1
-                if len(rivals):
-                    gradient[row, i + 1, rival] += 1
-        if len(truths):
-            value = max(value, 0.0) if isfinite(value) else nan
-        values[row] = value
-        for word in range(1, length + 1 if len(gradient) and isnan(value) else 0):
-            for head in range(length + 1):
-                gradient[row, word, head] = 0.0 if head == word else nan

@@ -2,7 +2,7 @@
 
 import torch
 
-from structlearn.kernels.runtime.custom_ops import define_search, define_value_op
+from structlearn.kernels.runtime.custom_ops import ValueOp, define_search
 
 _SPACE = "bool projective, bool single_root"
 
@@ -15,21 +15,13 @@ flaws = define_search(
 best_tree = define_search(
     "dependencies",
     "best_tree",
-    f"Tensor arcs, Tensor lengths, Tensor? truth, {_SPACE}",
+    f"Tensor arcs, Tensor lengths, {_SPACE}",
     lambda arcs, *_: arcs.new_empty((arcs.shape[0], arcs.shape[1] - 1), dtype=torch.int64),
 )
-log_partition = define_value_op(
+log_partition = ValueOp(
     "dependencies",
     "log_partition",
-    f"Tensor arcs, Tensor lengths, Tensor? truth, {_SPACE}",
+    f"Tensor arcs, Tensor lengths, {_SPACE}",
     num_scores=1,
     gradient_shapes=lambda arcs: [arcs.shape],
-)
-margin = define_value_op(
-    "dependencies",
-    "margin",
-    f"Tensor arcs, Tensor lengths, Tensor truth, {_SPACE}, bool with_cost",
-    num_scores=1,
-    gradient_shapes=lambda arcs: [arcs.shape],
-    piecewise_linear=True,
 )

@@ -3,7 +3,6 @@
 Only the non-projective `best_tree` leaves the device: it runs row by row on the CPU. Arguments:
 
 - `arcs`, (B, T+1, T+1), indexed [dependent, head], and `lengths`, (B,) int64.
-- `truth`, (B, T) int64: the true heads.
 - `projective`: whether arcs may not cross. `single_root`: whether the root has one dependent.
 
 A row is *bad* if an arc that it has is NaN or `+inf`, or if its length is out of range.
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from structlearn.kernels.dependencies import eisner, spanning, trees
-from structlearn.kernels.logspace import as_loss
+from structlearn.kernels.logspace import centre
 from structlearn.padding import PAD
 
 
@@ -34,8 +33,8 @@ class _Sentences:
         trailing = (positions > lengths[:, None])[..., None] & (positions[:, None] - 1 == positions)
         scores = arcs.double().masked_fill(self.bad[:, None, None] | trailing, 0)
         scores = scores.where(used | trailing, -inf)
-        shifts = scores.detach().amax(2, keepdim=True).nan_to_num(neginf=0)
-        self.scores, self._shift = scores - shifts, shifts.sum((1, 2))
+        self.scores, shifts = centre(scores, 2)
+        self._shift = shifts.sum((1, 2))
 
     def total(self, shifted: Tensor) -> Tensor:
         """Scores (..., B) of whole rows, with the shift undone and NaN for the bad rows."""
@@ -43,7 +42,8 @@ class _Sentences:
 
     def finish(self, heads: Tensor, shifted: Tensor) -> Tensor:
         """`heads` (..., B, T) padded, and absent unless their score is finite."""
-        return heads.where(self.words & self.total(shifted).isfinite()[..., None], PAD).contiguous()
+        found = shifted.isfinite() & ~self.bad
+        return heads.where(self.words & found[..., None], PAD).contiguous()
 
 
 def flaws(heads: Tensor, lengths: Tensor, projective: bool, single_root: bool) -> Tensor:
@@ -52,18 +52,8 @@ def flaws(heads: Tensor, lengths: Tensor, projective: bool, single_root: bool) -
 
 
 @torch.no_grad()
-def best_tree(
-    arcs: Tensor, lengths: Tensor, truth: Tensor | None, projective: bool, single_root: bool
-) -> Tensor:
-    """The tree of highest score, plus its wrong arcs if `truth` is given: (B, T).
-
-    It is -100 past the length, and throughout a row that is bad, has no tree, or has a true head
-    out of range.
-    """
-    if truth is not None:
-        outside = flaws(truth, lengths, False, False) == trees.OUT_OF_RANGE
-        arcs = arcs.double() - trees.arc_counts(lengths, truth)
-        arcs = arcs.masked_fill(outside.any(1)[:, None, None], nan)
+def best_tree(arcs: Tensor, lengths: Tensor, projective: bool, single_root: bool) -> Tensor:
+    """The best tree, (B, T): -100 past the length, and throughout a row that is bad or has none."""
     batch = _Sentences(arcs, lengths)
     if projective:
         return batch.finish(*eisner.best_trees(batch.scores, single_root, 1))[0]
@@ -76,68 +66,16 @@ def best_tree(
 
 
 def log_partition(
-    arcs: Tensor,
-    lengths: Tensor,
-    truth: Tensor | None,
-    projective: bool,
-    single_root: bool,
-    need_gradients: bool,
+    arcs: Tensor, lengths: Tensor, projective: bool, single_root: bool, need_gradients: bool
 ) -> tuple[Tensor, Tensor]:
-    """The log partition and the marginals; given `truth`, the CRF loss and its gradient.
+    """The log partition and the marginals. Autograd can differentiate both.
 
-    A row with no tree gives `-inf` and a zero gradient. A bad row gives NaN in both, and so does a
-    loss whose truth is flawed or forbidden. Autograd can differentiate every result.
+    A row with no tree gives `-inf` and a zero gradient. A bad row gives NaN in both.
     """
     batch = _Sentences(arcs, lengths)
     sum_trees = eisner.inside_outside if projective else spanning.matrix_tree
     shifted, gradient = sum_trees(batch.scores, single_root, need_gradients)
-    if truth is None:
-        return _results(arcs, lengths, batch.total(shifted), gradient)
-    return _loss(arcs, lengths, truth, projective, single_root, batch.total(shifted), gradient)
-
-
-def margin(
-    arcs: Tensor,
-    lengths: Tensor,
-    truth: Tensor,
-    projective: bool,
-    single_root: bool,
-    with_cost: bool,
-    need_gradients: bool,
-) -> tuple[Tensor, Tensor]:
-    """The hinge, or without the cost the perceptron loss, and a subgradient. NaN as above."""
-    rival = best_tree(arcs, lengths, truth if with_cost else None, projective, single_root)
-    values = trees.tree_score(arcs, lengths, rival, torch.zeros_like(rival))
-    if with_cost:
-        values = values + trees.wrong_arcs(lengths, truth, rival)
-    gradient = trees.arc_counts(lengths, rival) if need_gradients else None
-    return _loss(arcs, lengths, truth, projective, single_root, values, gradient)
-
-
-def _loss(
-    arcs: Tensor,
-    lengths: Tensor,
-    truth: Tensor,
-    projective: bool,
-    single_root: bool,
-    values: Tensor,
-    gradient: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """The results, less the true tree: its score from `values`, and its arcs from `gradient`."""
-    score = trees.tree_score(arcs, lengths, truth, flaws(truth, lengths, projective, single_root))
-    if gradient is not None:
-        gradient = gradient - trees.arc_counts(lengths, truth)
-    return _results(arcs, lengths, as_loss(values - score), gradient)
-
-
-def _results(
-    arcs: Tensor, lengths: Tensor, values: Tensor, gradient: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    if gradient is None:
-        return values, arcs.new_empty(0)
-    gradient = gradient.masked_fill(values.isnan()[:, None, None], nan)
-    gradient = gradient.where(trees.arc_mask(lengths, arcs.shape[1] - 1), 0)
-    return values, gradient.to(arcs.dtype).contiguous()
+    return trees.results(arcs, lengths, batch.total(shifted), gradient)
 
 
 @torch.no_grad()

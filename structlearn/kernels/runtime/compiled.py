@@ -1,11 +1,8 @@
-"""What the Numba kernels share: how they are compiled and cached.
-
-Numba checks only a kernel's own file against its disk cache. After editing a `helper` that kernels
-in other files call, run `make clean`.
-"""
+"""How the Numba kernels are compiled. With `NUMBA_DISABLE_JIT=1` they run as plain Python."""
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -15,9 +12,12 @@ from numba.core.types.misc import unliteral
 from numpy.typing import NDArray
 from torch import Tensor
 
+from structlearn.kernels.runtime.cache import KernelCache
+
 Array = NDArray[Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+INTERPRETED: bool = numba.config.DISABLE_JIT  # type: ignore[attr-defined,unused-ignore]
 # No fastmath: it assumes that there are no infinities.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -44,14 +44,18 @@ event.register("numba:compile", _Announcer())
 
 def kernel(function: _Function) -> _Function:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
-    try:
-        return cast(_Function, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # no folder can be written, neither beside the code nor in the user's home
-        return cast(_Function, numba.njit(**_OPTIONS)(function))
+    if INTERPRETED:
+        return np.errstate(all="ignore")(function)
+    compiled = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # no folder can be written, beside the code or in the user's home
+        compiled._cache = KernelCache(function)
+    return cast(_Function, compiled)
 
 
 def helper(function: _Function, **options: bool) -> _Function:
     """Compile a function that only kernels call. It cannot allocate, so its views are free."""
+    if INTERPRETED:
+        return function
     compiled = numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS, **options)(function)
     # Numba would compile it once more for each constant that it is passed.
     resolve = compiled.get_call_template

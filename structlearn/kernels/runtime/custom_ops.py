@@ -1,273 +1,234 @@
 """Turns kernels into torch custom ops, which `torch.compile` and `torch.export` can trace.
 
-There are two kinds. A *search* returns integers. A *value op* returns one float64 number per row
-and that number's gradient in each score tensor; for a log partition, those are the marginals.
+There are two kinds. A *search* returns integers. A *value op* returns one number per row and that
+number's gradient in each score tensor; for a log partition, those are the marginals.
 
-An op's arguments are its kernel's, then `backend`. On ordinary tensors a call skips the dispatcher,
-which would cost more than a small search does.
+A call that is being traced goes through the op. Any other skips the dispatcher, which would cost
+more than a small search does.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.autograd import forward_ad
-from torch.utils import _pytree as pytree
 
 from structlearn.kernels.backends import run_kernel
-from structlearn.kernels.runtime.derivatives import refuse_forward_mode, second_order, weigh_rows
+from structlearn.kernels.runtime import derivatives
+from structlearn.kernels.runtime.tracing import has_memory, is_concrete, is_transformed
 
-_LIBRARY = torch.library.Library("structlearn", "DEF")
-_ORDINARY = (Tensor, torch.nn.Parameter)
-# From a value op's inputs and what flows into its gradient outputs, to what flows into its scores.
-_Curvature = Callable[[Sequence[Any], Sequence[Tensor | None]], Sequence[Tensor]]
-
-
-def is_concrete(*arguments: object) -> bool:
-    """Whether the tensors among `arguments` hold values to read, with nothing tracing the call."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    ):
-        return False
-    for argument in arguments:
-        if isinstance(argument, Tensor) and (type(argument) not in _ORDINARY or argument.is_meta):
-            return False
-    return True
-
-
-def is_exporting_onnx() -> bool:
-    """Whether `torch.onnx.export` is tracing the call. It cannot translate custom ops."""
-    return torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()
+Reduction = Literal["mean", "sum", "none"]
 
 
 def register_op(
-    name: str, schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]
+    name: str,
+    schema: str,
+    implementation: Callable[..., Any],
+    fake: Callable[..., Any],
+    *tags: torch.Tag,
 ) -> Callable[..., Any]:
     """Register `structlearn::name` for every device, and return it."""
-    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    # After a graph break, the compiler would otherwise try to trace the kernel itself.
-    _LIBRARY.impl(name, _disable_dynamo(implementation), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"structlearn::{name}", fake, lib=_LIBRARY)
+    definition = torch.library.custom_op(
+        f"structlearn::{name}", implementation, mutates_args=(), schema=schema, tags=tags
+    )
     op: Callable[..., Any] = getattr(torch.ops.structlearn, name).default
-    torch.library.register_vmap(f"structlearn::{name}", partial(_map_in_turn, op), lib=_LIBRARY)
+    definition.register_fake(fake)
+    definition.register_vmap(partial(_map_in_turn, op))
     return op
 
 
 def define_search(
-    family: str, kernel: str, parameters: str, fake: Callable[..., Tensor]
-) -> Callable[..., Tensor]:
-    """Register a search, and return the function that calls it.
+    family: str, kernel: str, parameters: str, fake: Callable[..., Any], returns: str = "Tensor"
+) -> Callable[..., Any]:
+    """Register a search, and return the function that takes its `parameters` and `backend`.
 
     Args:
         family: the package of `structlearn.kernels` that holds the back ends.
         kernel: the function's name in each back end.
-        parameters: the kernel's parameters, in torch's schema language.
+        parameters, returns: the kernel's, in torch's schema language.
         fake: gives an empty result of the right shape from the kernel's arguments.
     """
-    implementation = _implementation(family, kernel)
-    op = register_op(
-        f"{family}_{kernel}",
-        f"({parameters}, str backend) -> Tensor",
-        implementation,
-        lambda *arguments: fake(*arguments[:-1]),
-    )
 
-    def search(*arguments: Any) -> Tensor:
-        if is_concrete(*arguments):
-            result: Tensor = implementation(*arguments)
-        else:
-            result = op(*_detached(arguments))
-        return result
+    def run(*arguments: Any) -> Any:
+        return run_kernel(family, kernel, arguments[-1], *arguments[:-1])
+
+    schema = f"({parameters}, str backend) -> {returns}"
+    op = register_op(f"{family}_{kernel}", schema, run, lambda *arguments: fake(*arguments[:-1]))
+
+    def search(*arguments: Any) -> Any:
+        return run(*arguments) if is_concrete(*arguments) else op(*_detached(arguments))
 
     return search
 
 
-def define_value_op(
-    family: str,
-    kernel: str,
-    parameters: str,
-    *,
-    num_scores: int,
-    gradient_shapes: Callable[..., list[tuple[int, ...]]],
-    piecewise_linear: bool = False,
-) -> Callable[..., tuple[Tensor, ...]]:
-    """Register a value op, and return the function that calls it.
+class ValueOp:
+    """A kernel that returns values and their gradients, as a differentiable function.
 
     The kernel takes `parameters` and then `need_gradients`. It returns the values, (B,) float64,
     and then one contiguous gradient per score tensor, in the scores' dtype: shaped as that tensor,
     or with a leading axis B if the rows share it. Without `need_gradients` each has shape (0,).
 
-    The function returned takes `parameters`, `backend` and the keyword `need_gradients`, which it
-    also turns on whenever autograd needs them. Every result is differentiable.
-
     Args:
-        family, kernel, parameters: as in `define_search`. The score tensors come first.
+        family, kernel, parameters: as in `define_search`. Tensors come first, led by the scores.
         num_scores: how many score tensors there are. The first has the batch axis.
         gradient_shapes: gives the shape of each gradient from the score tensors.
         piecewise_linear: whether the second derivative is zero. Otherwise it is found by
             differentiating the torch reference, which must allow that.
+        weighs: whether each back end has a kernel `weigh`, for the first derivative in one call.
     """
 
-    def fake(*arguments: Any) -> tuple[Tensor, ...]:
-        scores, need_gradients = arguments[:num_scores], arguments[-2]
-        shapes = gradient_shapes(*scores) if need_gradients else [(0,)] * num_scores
-        values = scores[0].new_empty(scores[0].shape[0], dtype=torch.float64)
-        return values, *[scores[0].new_empty(shape) for shape in shapes]
+    def __init__(
+        self,
+        family: str,
+        kernel: str,
+        parameters: str,
+        *,
+        num_scores: int,
+        gradient_shapes: Callable[..., list[tuple[int, ...]]],
+        piecewise_linear: bool = False,
+        weighs: bool = False,
+    ) -> None:
+        self._family, self._kernel, self._weighs = family, kernel, weighs
+        self._num_scores, self._num_tensors = num_scores, parameters.count("Tensor")
+        self._gradient_shapes = gradient_shapes
+        self._reference = partial(run_kernel, family, kernel, "torch")
+        name, returns = f"{family}_{kernel}", ", ".join(["Tensor"] * (num_scores + 1))
+        self._op = register_op(
+            name,
+            f"({parameters}, bool need_gradients, str? reduction, str backend) -> ({returns})",
+            derivatives.reverse_mode_only(self._run),
+            derivatives.reverse_mode_only(self._fake),
+        )
+        torch.library.register_autograd(
+            f"structlearn::{name}", self._backward, setup_context=self._save
+        )
+        # A compiler would unroll the reference for each length, so it sees only an op.
+        self._second_order_op: Any = (
+            None
+            if piecewise_linear
+            else register_op(
+                f"{name}_second_order",
+                f"({parameters}, Tensor?[] upstream) -> Tensor[]",
+                derivatives.reverse_mode_only(partial(derivatives.inside_an_op, self._reference)),
+                lambda *arguments: [each.new_empty(each.shape) for each in arguments[:num_scores]],
+            )
+        )
+        members = {
+            "forward": staticmethod(self._forward),
+            "setup_context": staticmethod(self._save),
+            "backward": staticmethod(self._backward),
+            "jvp": staticmethod(derivatives.refuse_forward_mode),
+            "generate_vmap_rule": True,
+        }
+        function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), members)
+        # Only `torch.func` needs the first, which inspects a signature at every call.
+        self._apply_transformed = function.apply
+        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    def __call__(
+        self, *arguments: Any, need_gradients: bool = False, reduction: Reduction | None = None
+    ) -> tuple[Tensor, ...]:
+        """The values and the gradients, all differentiable, from `parameters` and `backend`.
+
+        `need_gradients` is also turned on whenever autograd needs them. A `reduction` rounds the
+        values to the scores' dtype, and reduces them as the losses do.
+        """
+        if torch.is_grad_enabled():
+            for scores in arguments[: self._num_scores]:
+                need_gradients = need_gradients or scores.requires_grad
+        inputs = (*arguments[:-1], need_gradients, reduction, arguments[-1])
+        if is_concrete(*arguments[: self._num_tensors]):
+            return tuple(self._apply(*inputs))
+        return tuple((self._apply_transformed if is_transformed() else self._op)(*inputs))
+
+    def _forward(self, *inputs: Any) -> Any:
+        return (self._run if is_concrete(*inputs[: self._num_tensors]) else self._op)(*inputs)
+
+    def _run(self, *inputs: Any) -> tuple[Tensor, ...]:
+        values, *gradients = run_kernel(self._family, self._kernel, inputs[-1], *inputs[:-2])
+        return reduce(values, inputs[-2], inputs[0].dtype), *gradients
+
+    def _fake(self, *inputs: Any) -> tuple[Tensor, ...]:
+        scores, (need_gradients, reduction, _) = inputs[: self._num_scores], inputs[-3:]
+        first = scores[0]
+        values = first.new_empty(
+            () if reduction in ("mean", "sum") else first.shape[:1],
+            dtype=first.dtype if reduction else torch.float64,
+        )
+        shapes = self._gradient_shapes(*scores) if need_gradients else [(0,)] * len(scores)
+        return values, *[first.new_empty(shape) for shape in shapes]
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.set_materialize_grads(False)
-        ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
-        tensors = [value if isinstance(value, Tensor) else None for value in inputs]
-        ctx.save_for_backward(*output[1:], *tensors)
+        ctx.constants = inputs[self._num_tensors :]
+        ctx.save_for_backward(*output[1:], *inputs[: self._num_tensors])
 
-    def backward(
-        curvature: _Curvature, ctx: Any, upstream: Tensor | None, *of_gradients: Tensor | None
-    ) -> Any:
-        saved = ctx.saved_tensors
-        gradients, tensors = saved[:num_scores], saved[num_scores:]
-        *inputs, had_gradients, backend = [
-            constant if tensor is None else tensor
-            for constant, tensor in zip(ctx.constants, tensors, strict=True)
-        ]
-        wanted = [index for index in range(num_scores) if ctx.needs_input_grad[index]]
-        results: list[Tensor | None] = [None] * len(tensors)
+    def _backward(self, ctx: Any, upstream: Tensor | None, *of_gradients: Tensor | None) -> Any:
+        saved, count = ctx.saved_tensors, self._num_scores
+        *inputs, had_gradients, reduction, backend = *saved[count:], *ctx.constants
+        terms: Sequence[Tensor | None] = [None] * count
         if upstream is not None:
+            gradients = saved[:count]
             if not had_gradients:  # a program exported for inference, and then trained
-                gradients = call(*inputs, backend, need_gradients=True)[1:]
-            weights = upstream.to(gradients[0].dtype)
-            for index in wanted:
-                results[index] = weigh_rows(gradients[index], weights, inputs[index].dim())
-        if had_gradients and not piecewise_linear and any(g is not None for g in of_gradients):
-            terms = curvature(inputs, of_gradients)
-            for index in wanted:
-                first_order = results[index]
-                results[index] = terms[index] if first_order is None else first_order + terms[index]
-        return tuple(results)
+                gradients = self(*inputs, backend, need_gradients=True)[1:]
+            terms = self._first_order(gradients, upstream, reduction, inputs, backend)
+        curved = had_gradients and self._second_order_op is not None
+        if curved and any(each is not None for each in of_gradients):
+            pairs = zip(terms, self._second_order(inputs, of_gradients), strict=True)
+            terms = [second if first is None else first + second for first, second in pairs]
+        return *terms, *[None] * (len(inputs) + 3 - count)
 
-    name = f"{family}_{kernel}"
-    returns = ", ".join(["Tensor"] * (num_scores + 1))
-    implementation = _implementation(family, kernel)
-    op = register_op(
-        name,
-        f"({parameters}, bool need_gradients, str backend) -> ({returns})",
-        _reverse_mode_only(implementation),
-        _reverse_mode_only(fake),
-    )
-    reference = partial(run_kernel, family, kernel, "torch")
-    plain = partial(second_order, reference, functional=False)
-    traceable = plain if piecewise_linear else _opaque(name, parameters, num_scores, reference)
-    torch.library.register_autograd(
-        f"structlearn::{name}",
-        partial(backward, traceable),
-        setup_context=setup_context,
-        lib=_LIBRARY,
-    )
+    def _first_order(
+        self,
+        gradients: Sequence[Tensor],
+        upstream: Tensor,
+        reduction: Reduction | None,
+        inputs: Sequence[Any],
+        backend: str,
+    ) -> Sequence[Tensor]:
+        rows = gradients[0].shape[0] if reduction == "mean" else 1
+        upstream = upstream if reduction else upstream.to(gradients[0].dtype)
+        if self._weighs and not torch.is_grad_enabled() and has_memory(upstream, gradients[0]):
+            arguments = *gradients, upstream.contiguous(), 1 / max(rows, 1)
+            weighed: Sequence[Tensor] = run_kernel(self._family, "weigh", backend, *arguments)
+            return weighed
+        weights = upstream / rows if reduction == "mean" else upstream
+        pairs = zip(gradients, inputs, strict=False)
+        return [derivatives.weigh_rows(each, weights, scores.dim()) for each, scores in pairs]
 
-    def forward_eagerly(ctx: Any, *inputs: Any) -> Any:
-        output = implementation(*inputs)
-        setup_context(ctx, inputs, output)
-        return output
-
-    eager = _function(name, forward=forward_eagerly, backward=partial(backward, plain))
-    # torch.func needs a separate setup_context, which makes every call inspect a signature.
-    transformable = _function(
-        name,
-        forward=lambda *inputs: op(*inputs),
-        setup_context=setup_context,
-        backward=partial(backward, partial(second_order, reference, functional=True)),
-        jvp=refuse_forward_mode,
-    )
-
-    def call(*arguments: Any, need_gradients: bool = False) -> tuple[Tensor, ...]:
-        recording = torch.is_grad_enabled() and any(a.requires_grad for a in arguments[:num_scores])
-        inputs = (*arguments[:-1], need_gradients or recording, arguments[-1])
-        if torch.compiler.is_compiling():
-            route = op
-        elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            route = transformable
-        elif not is_concrete(*arguments):
-            route = op
-        else:
-            route = eager if recording else implementation
-        return tuple(route(*inputs))
-
-    return call
-
-
-def _implementation(family: str, kernel: str) -> Callable[..., Any]:
-    def implementation(*arguments: Any) -> Any:
-        return run_kernel(family, kernel, arguments[-1], *arguments[:-1])
-
-    return implementation
-
-
-def _reverse_mode_only(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, for the bare op in a compiled or exported graph, which would drop tangents."""
-
-    def guarded(*arguments: Any) -> Any:
-        if forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled():
-            refuse_forward_mode()
-        return function(*arguments)
-
-    return guarded
-
-
-def _opaque(
-    name: str, parameters: str, num_scores: int, reference: Callable[..., Any]
-) -> _Curvature:
-    """The second-order term as an op: a compiler would unroll the reference for each length."""
-
-    def implementation(*arguments: Any) -> list[Tensor]:
-        # An op runs with autograd switched off, deeper than `enable_grad` reaches.
-        keys, set_excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-        with (
-            set_excluded(keys.AutogradFunctionality, False),
-            set_excluded(keys.ADInplaceOrView, False),
-            torch.no_grad(),
-        ):
-            terms = second_order(reference, arguments[:-1], arguments[-1], functional=False)
-        return [term.clone(memory_format=torch.contiguous_format) for term in terms]
-
-    op = register_op(
-        f"{name}_second_order",
-        f"({parameters}, Tensor?[] upstream) -> Tensor[]",
-        _reverse_mode_only(implementation),
-        lambda *arguments: [scores.new_empty(scores.shape) for scores in arguments[:num_scores]],
-    )
-
-    def curvature(inputs: Sequence[Any], upstream: Sequence[Tensor | None]) -> Sequence[Tensor]:
-        if torch.is_grad_enabled():  # a third derivative may follow
-            return second_order(reference, inputs, upstream, functional=False)
-        terms: list[Tensor] = op(*_detached(inputs), _detached(upstream))
+    def _second_order(
+        self, inputs: Sequence[Any], upstream: Sequence[Tensor | None]
+    ) -> Sequence[Tensor]:
+        # With grad on, a third derivative may follow.
+        if torch.is_grad_enabled() or is_transformed() or is_concrete(*inputs):
+            return derivatives.second_order(self._reference, inputs, upstream)
+        terms: list[Tensor] = self._second_order_op(*_detached(inputs), _detached(upstream))
         return terms
 
-    return curvature
+
+def reduce(values: Tensor, reduction: Reduction | None, dtype: torch.dtype) -> Tensor:
+    """`values` (B,) in `dtype`, reduced; as they are without a `reduction`."""
+    if reduction is None or reduction == "none":
+        return values if reduction is None else values.to(dtype)
+    # The mean over no rows is 0 here, where torch's would be NaN.
+    averaged = reduction == "mean" and values.shape[0] > 0
+    return values.mean(dtype=dtype) if averaged else values.sum(dtype=dtype)
 
 
 def _detached(arguments: Sequence[Any]) -> list[Any]:
     return [value.detach() if isinstance(value, Tensor) else value for value in arguments]
 
 
-def _function(name: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
-    """The `apply` of a new autograd function, whose nodes are named after the op."""
-    members = {"generate_vmap_rule": True} | {k: staticmethod(v) for k, v in methods.items()}
-    function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), members)
-    apply: Callable[..., Any] = function.apply
-    return apply
-
-
 def _map_in_turn(op: Callable[..., Any], info: Any, axes: Any, *arguments: Any) -> tuple[Any, Any]:
     """An op's rule for `vmap`: one call for each slice."""
 
-    def pick(index: int, value: Any, axis: int | None) -> Any:
+    def pick(value: Any, axis: Any, index: int) -> Any:
+        if isinstance(axis, list | tuple):
+            return [pick(*pair, index) for pair in zip(value, axis, strict=True)]
         return value if axis is None else value.select(axis, index)
 
-    slices = [pytree.tree_map(partial(pick, i), arguments, axes) for i in range(info.batch_size)]
-    results = pytree.tree_map(lambda *parts: torch.stack(parts), *[op(*each) for each in slices])
-    return results, pytree.tree_map(lambda _: 0, results)
+    slices = [op(*pick(arguments, axes, index)) for index in range(info.batch_size)]
+    if isinstance(slices[0], Tensor):
+        return torch.stack(slices), 0
+    return type(slices[0])(map(torch.stack, zip(*slices, strict=True))), 0

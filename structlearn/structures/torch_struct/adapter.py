@@ -1,10 +1,10 @@
 """torch-struct's segmentations and constituency trees, as structures."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from importlib import import_module
 from math import inf, nan
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -12,10 +12,12 @@ from torch.autograd import forward_ad
 
 from structlearn.errors import BackendError, InputError, InputTypeError, NotSupportedError
 from structlearn.kernels.backends import Backend, check_backend
+from structlearn.kernels.runtime.tracing import is_transformed
 from structlearn.padding import PAD
-from structlearn.structures.builtin import BuiltinStructure, as_pytree, entropy_of
 from structlearn.structures.checks import Fault, check_tensor
 from structlearn.structures.lengths import check_lengths, length_faults, lengths_or_full, trim
+from structlearn.structures.parts import PartStructure
+from structlearn.structures.tensors import as_pytree
 from structlearn.structures.torch_struct.layout import Layout
 from structlearn.structures.torch_struct.segments import Segments
 from structlearn.structures.torch_struct.spans import Spans
@@ -31,7 +33,7 @@ def _semirings() -> Any:
 
 @as_pytree
 @dataclass(eq=False)
-class TorchStruct(BuiltinStructure):
+class TorchStruct(PartStructure):
     """Segmentations or constituency trees, searched by torch-struct.
 
     **"SemiMarkovCRF"** cuts N - 1 tokens into labelled segments. Positions 0 to N - 1 are the
@@ -95,14 +97,25 @@ class TorchStruct(BuiltinStructure):
         structure = cls(kind, scores, lengths=lengths, validate=validate)
         return replace(structure, scores=scores.mT) if kind == "SemiMarkovCRF" else structure
 
+    def parts(self, y: Tensor) -> Tensor:
+        with torch.inference_mode(False), torch.enable_grad():
+            zeros = torch.zeros(self.scores.shape, device=y.device, requires_grad=True)
+            total = self._layout().score(zeros, self._output(y, "y")).sum()
+            return torch.autograd.grad(total, zeros)[0]
+
+    def search(self, scores: Tensor) -> Tensor:
+        return self._with_scores([scores])._choose(_semirings().best(1))[0][0]
+
+    def part_costs(self, y_true: Tensor) -> Tensor:
+        if self.kind == "SemiMarkovCRF":
+            raise self._lacks("part_costs for segments: the label at position 0 is in no part")
+        return (self.parts(y_true) == 0) & self._layout().used()
+
     def unbatch(self, y: Tensor) -> list[Tensor]:
         """The positions or spans in `y` (B, ...) that each row has."""
         slots = self._layout().slots()
         counts = (slots if slots.dim() == 2 else slots[..., 0]).sum(1)
         return trim(self._checked(self._output(y, "y")), counts)
-
-    def _tensors(self) -> Iterable[Tensor | None]:
-        return (self.scores,)
 
     def _size(self) -> int:
         return _LAYOUTS[self.kind].size(self.scores.shape)
@@ -113,7 +126,7 @@ class TorchStruct(BuiltinStructure):
     def _layout(self) -> Layout:
         return _LAYOUTS[self.kind](self.scores.shape, self._lengths().clamp(0, self._size()))
 
-    def _output_shape(self) -> tuple[int, ...]:
+    def _output_shape(self, y: Tensor, leading: bool) -> tuple[int, ...]:
         return self._layout().slots().shape
 
     def _bad_lengths(self) -> Tensor:
@@ -135,15 +148,14 @@ class TorchStruct(BuiltinStructure):
         scores = self._layout().score(self.scores, y).masked_fill(self._is_flawed(y), nan)
         return scores.masked_fill(self._is_absent(y), -inf).masked_fill(self._bad_lengths(), nan)
 
-    def _cost(self, y_true: Tensor, y: Tensor) -> Tensor:
+    def _cost(self, y_true: Tensor, y: Tensor, partial: bool = False) -> Tensor:
         costs = self._layout().cost(y_true, y).masked_fill(self._is_flawed(y), nan)
         costs = costs.masked_fill(self._is_absent(y), inf)
         return costs.masked_fill(self._is_flawed(y_true) | self._bad_lengths(), nan)
 
     def _refuse_transforms(self) -> None:
         """The searches run autograd inside, which `torch.func` forbids and which drops tangents."""
-        transformed = torch._C._are_functorch_transforms_active()
-        if transformed or forward_ad.unpack_dual(self.scores).tangent is not None:
+        if is_transformed() or forward_ad.unpack_dual(self.scores).tangent is not None:
             raise NotSupportedError(
                 "TorchStruct works with neither torch.func nor dual tensors. "
                 "Use backward or torch.autograd.grad"
@@ -160,7 +172,8 @@ class TorchStruct(BuiltinStructure):
             total = potentials.requires_grad_().flatten(1).sum(1)
             return total.expand(semiring.size(), 0), potentials
         totals: Tensor = _semirings().totals(self.kind, semiring, potentials, lengths)
-        return totals.masked_fill(bad, nan), potentials
+        # Without the first mask, a row with no output would get a gradient.
+        return totals.masked_fill(totals == -inf, -inf).masked_fill(bad, nan), potentials
 
     def _detached(self, copies: int = 1) -> "TorchStruct":
         """Copies of this batch, one after another, that share no tensor and no graph with it."""
@@ -172,7 +185,7 @@ class TorchStruct(BuiltinStructure):
     ) -> tuple[Tensor, Tensor]:
         """The outputs (k, copies·B, ...) that a semiring picks, and their totals (k, copies·B)."""
         with torch.inference_mode(False), torch.enable_grad():
-            batch = self._detached(copies)
+            batch = self._centred()._detached(copies)
             totals, potentials = batch._totals(semiring, y_true)
             parts = [torch.autograd.grad(t.sum(), potentials, retain_graph=True)[0] for t in totals]
         layout, totals = batch._layout(), totals.detach()
@@ -180,14 +193,26 @@ class TorchStruct(BuiltinStructure):
         found = totals.isfinite().view(*totals.shape, *[1] * (outputs.dim() - 2))
         return outputs.where(found & layout.slots(), PAD), totals
 
-    def _search(self, y_true: Tensor | None) -> Tensor:
+    def _centred(self) -> Self:
+        layout = self._layout()
+        return self._with_scores([layout.centre(self.scores.double().where(layout.used(), -inf))])
+
+    def _given(self, y: Tensor) -> Self:
+        raise self._lacks("given")
+
+    def _or_absent(self, y: Tensor) -> Tensor:
+        return y
+
+    def _search(self, y_true: Tensor | None, partial: bool = False) -> Tensor:
+        if y_true is None:
+            return self.search(self.scores)
         return self._choose(_semirings().best(1), y_true)[0][0]
 
     def _topk(self, k: int) -> tuple[Tensor, Tensor]:
         return self._choose(_semirings().best(k))
 
     def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
-        semiring, shape = _semirings().sampling(generator), self._output_shape()
+        semiring, shape = _semirings().sampling(generator), self._layout().slots().shape
         step = max(_SCORES_AT_ONCE // max(self.scores.numel(), 1), 1)
         counts = [min(step, n - done) for done in range(0, n, step)]
         return torch.cat([self._choose(semiring, None, c)[0].view(c, *shape) for c in counts])
@@ -196,25 +221,17 @@ class TorchStruct(BuiltinStructure):
         return torch.is_grad_enabled() and self.scores.requires_grad
 
     def _log_partition(self) -> Tensor:
+        return self._total_with_costs(None, False)
+
+    def _total_with_costs(self, y_true: Tensor | None, partial: bool) -> Tensor:
         with torch.set_grad_enabled(self._is_recording()):
-            return self._totals(_semirings().Log)[0][0]
+            return self._totals(_semirings().Log, y_true)[0][0]
 
-    def _total_and_marginals(self) -> tuple[Tensor, Tensor]:
+    def _marginals(self) -> tuple[Tensor, Sequence[Tensor]]:
         self._refuse_transforms()
-        recording = self._is_recording()
-        with torch.inference_mode(False), torch.enable_grad():
-            scores = (self if recording else self._detached()).scores.double().requires_grad_()
-            total = replace(self, scores=scores, lengths=self._lengths().clone())._log_partition()
-            (marginals,) = torch.autograd.grad(total.sum(), scores, create_graph=recording)
-        bad = total.isnan().view(-1, *[1] * (scores.dim() - 1)) & self._layout().used()
-        return total if recording else total.detach(), marginals.masked_fill(bad, nan)
-
-    def _marginals(self) -> Tensor:
-        return self._total_and_marginals()[1]
-
-    def _entropy(self) -> Tensor:
-        total, marginals = self._total_and_marginals()
-        return entropy_of(total, [(self.scores, marginals)])
+        total, (marginals,) = PartStructure._marginals(self)
+        bad = total.isnan().view(-1, *[1] * (marginals.dim() - 1)) & self._layout().used()
+        return total, [marginals.masked_fill(bad, nan)]
 
     def _setting_faults(self) -> list[Fault]:
         return length_faults(self.lengths, self._size())
@@ -227,5 +244,5 @@ class TorchStruct(BuiltinStructure):
         return [fault._replace(where=fault.where & present) for fault in faults]
 
     def _truth_faults(self, y_true: Tensor) -> list[Fault]:
-        *flaws, forbidden = super()._truth_faults(y_true)
+        *flaws, forbidden = PartStructure._truth_faults(self, y_true)
         return [*flaws, *self._layout().truth_faults(y_true), forbidden]

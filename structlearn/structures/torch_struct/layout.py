@@ -32,6 +32,10 @@ class Layout(ABC):
         """Which scores are read, as bools that broadcast to their shape."""
 
     @abstractmethod
+    def centre(self, scores: Tensor) -> Tensor:
+        """`scores`, as `potentials` gets them, less large shifts that all outputs share."""
+
+    @abstractmethod
     def potentials(self, scores: Tensor, y_true: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The potentials and lengths for torch-struct, with each part's cost if `y_true` is given.
 

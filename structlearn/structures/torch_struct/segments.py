@@ -45,6 +45,20 @@ class Segments(Layout):
         fits = self._ends(starts + 1, widths)[1:] < self.lengths[:, None, None]
         return (fits & (self._range(widths) > 0))[..., None, None]
 
+    def centre(self, scores: Tensor) -> Tensor:
+        """Every output covers each token once, so a token's shift is taken from all that cover it.
+
+        Ordinary scores stay: beside a huge shift in one segment, a small one would be lost.
+        """
+        _, tokens, widths, _, _ = self.shape
+        if tokens == 0:
+            return scores
+        reach = self._range(tokens) - self._range(tokens)[:, None, None]
+        covers = (reach >= 0) & (reach < self._range(widths)[:, None])  # [start, width, token]
+        best = scores.detach().amax((3, 4))[..., None].where(covers, -inf).amax((1, 2))
+        shifts = best.where((best.abs() > 1e4) & best.isfinite(), 0)
+        return scores - shifts[:, None, None].where(covers, 0).sum(3)[..., None, None]
+
     def potentials(self, scores: Tensor, y_true: Tensor | None) -> tuple[Tensor, None]:
         steps, labels = self.shape[1] + 1, self._range(self.shape[3])
         scores = scores[:, :, : max(steps, 2)]

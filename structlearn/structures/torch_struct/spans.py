@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from structlearn.errors import InputError
+from structlearn.kernels import logspace
 from structlearn.structures.checks import Fault
 from structlearn.structures.torch_struct.layout import Layout
 
@@ -44,10 +45,21 @@ class Spans(Layout):
         words = torch.arange(self.shape[1], device=self.lengths.device)
         return ((words[:, None] <= words) & (words < self.lengths[:, None, None]))[..., None]
 
+    def centre(self, scores: Tensor) -> Tensor:
+        """Every tree has one span for each word, one for the sentence, and n - 2 others."""
+        if self.shape[1] == 0:
+            return scores
+        words = torch.arange(self.shape[1], device=scores.device)
+        root = (words[:, None] == 0) & (words == self.lengths[:, None, None] - 1)
+        always = (root | (words[:, None] == words))[..., None]
+        others = logspace.centre(scores.masked_fill(always, -inf), 1, 2, 3)[0]
+        return logspace.centre(scores, 3)[0].where(always, others)
+
     def potentials(self, scores: Tensor, y_true: Tensor | None) -> tuple[Tensor, Tensor]:
-        if y_true is not None:  # all trees have as many spans, so the right ones may score 1 less
+        if y_true is not None:
             right = -self._listed().double()
             scores = scores.flatten(1).scatter_add(1, self._index(y_true), right).view(self.shape)
+            scores = scores + 1
         # An empty row is parsed as one word with one label.
         missing = int(self.shape[1] == 0)
         potentials = torch.nn.functional.pad(scores, (0, 0, 0, missing, 0, missing), value=-inf)

@@ -1,0 +1,47 @@
+"""The disk cache of the Numba kernels. It is never stale, and never stops a program."""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from numba.core.caching import FunctionCache
+
+
+class KernelCache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache, which alone would watch only the kernel's own file, and raise if damaged."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file._source_stamp = _stamp(function.__module__)
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception:  # unpickling a damaged file can raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        with suppress(Exception):  # the disk is full or read-only, or a damaged index remains
+            super().save_overload(*arguments)
+
+
+@cache
+def _stamp(name: str) -> str:
+    """A hash of a module's source, and of the helpers and constants that it imports."""
+    module = sys.modules[name]
+    digest = hashlib.sha256(Path(inspect.getfile(module)).read_bytes())
+    for key, value in sorted(vars(module).items()):
+        if isinstance(value, int | float):
+            digest.update(f"{key}={value}".encode())
+        elif inspect.ismodule(value) or type(value).__module__.startswith("numba."):
+            home = value.__name__ if inspect.ismodule(value) else value.__module__
+            if home != name and home.startswith("structlearn."):
+                digest.update(_stamp(home).encode())
+    return digest.hexdigest()

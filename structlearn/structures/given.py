@@ -1,0 +1,73 @@
+"""`given`, for a structure that states nothing but its parts and its search."""
+
+from math import inf
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from structlearn.padding import PAD
+from structlearn.structures import indicators
+from structlearn.structures.indicators import as_tuple, by_row
+from structlearn.structures.mps import on_the_cpu
+from structlearn.structures.parts import PartStructure
+
+
+class Given(PartStructure):
+    """The outputs of `whole` that use all the parts in `required`, and none that scores `-inf`.
+
+    A mask can forbid a part but not demand one. So the searches see a bonus on each required part,
+    in float64, that outweighs all other scores.
+    """
+
+    def __init__(self, whole: PartStructure, required: Tensor) -> None:
+        self.whole, self.required, self.scores = whole, required, whole.scores
+        self.exact, self.validate = whole.exact, whole.validate
+
+    @classmethod
+    def of(cls, structure: PartStructure, y: Tensor) -> Self:
+        """The outputs that agree with `y` (B, ...) wherever it is not -100."""
+        first, *others = structure._tensors()
+        known, used = on_the_cpu(indicators.known_parts)(structure, y)
+        return cls(structure._with_scores([first.masked_fill(known & ~used, -inf), *others]), used)
+
+    def parts(self, y: Tensor) -> Any:
+        return self.whole.parts(y)
+
+    def part_costs(self, y_true: Tensor) -> Tensor:
+        return self.whole.part_costs(y_true)
+
+    def search(self, scores: Any) -> Tensor:
+        return self._with_bonus(as_tuple(scores))[0]._search(None)
+
+    def unbatch(self, y: Tensor) -> list[Tensor]:
+        return self.whole.unbatch(y)
+
+    def _with_bonus(self, tensors: tuple[Tensor, ...]) -> tuple[PartStructure, Tensor]:
+        """`whole` with a bonus as the score of each required part, and what that adds, (B,)."""
+        first, *others = [scores.double() for scores in tensors]
+        count = by_row(first).shape[1]
+        sizes = [by_row(t.detach().abs().nan_to_num(0, 0).clamp(max=1e6)) for t in (first, *others)]
+        # The sum over all other outputs, of which there are under 2^count, then vanishes too.
+        bonus = 50 + count + sizes[0].sum(1) + sum(2 * count * size.amax(1) for size in sizes[1:])
+        boosted = bonus.view(-1, *[1] * (first.dim() - 1)).where(self.required, first)
+        gain = by_row((boosted.detach() - first).where(self.required, 0)).sum(1)
+        return self.whole._with_scores([boosted, *others]), gain
+
+    def _disagrees(self, y: Tensor) -> Tensor:
+        """Which of the outputs (..., B, ...) lack a required part: (..., B)."""
+        rest = [torch.zeros_like(scores) for scores in self._tensors()[1:]]
+        counter = self.whole._with_scores([self.required.double(), *rest])
+        return counter._score(y) < by_row(self.required).sum(1)
+
+    def _score(self, y: Tensor) -> Tensor:
+        return super()._score(y).masked_fill(self._disagrees(y), -inf)
+
+    def _log_partition(self) -> Tensor:
+        boosted, gain = self._with_bonus(self._tensors())
+        none = self._score(self._search(None).long()) == -inf
+        return (boosted._total() - gain).masked_fill(none, -inf)
+
+    def _or_absent(self, y: Tensor) -> Tensor:
+        wrong = self._disagrees(y.long()).view(-1, *[1] * (y.dim() - 1))
+        return super()._or_absent(y).masked_fill(wrong, PAD)
