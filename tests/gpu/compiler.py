@@ -1,6 +1,6 @@
 """Compiles the kernels for cards that are not here, and reports what each one needs.
 
-    python -m tests.gpu.compiler chain 90
+    python -m tests.gpu.compiler chain 90 --labels 17 128 --dtypes float32
 
 The real launchers choose the kernels, and Triton's own cache decides what counts as a new one.
 Only the driver is a stand-in, and nothing runs.
@@ -18,7 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-DTYPES = [torch.float32, torch.float64]
+LABELS = [8, 16, 32, 64, 128, 256, 512, 1024]  # a count for each tile
 
 
 class AbsentCard:
@@ -40,22 +40,27 @@ def zeros(*shape, dtype, offset=0):
     return torch.zeros(offset + torch.Size(shape).numel(), dtype=dtype)[offset:].view(shape)
 
 
-def call_chain(backend, rows, size, offset, labels):
-    for dtype, count, edges in product(DTYPES, labels, [(), (rows, size - 1)]):
+def call_chain(backend, options, dtype, rows, size, offset):
+    """An `offset` also takes a label away, which keeps the tile."""
+    for count, tables in product(options.labels, options.tables):
+        count -= offset
+        edges = () if tables == "shared" else (rows, size - 1)
         shapes = [(rows, size, count), (*edges, count, count), (count,), (count,)]
-        if edges and count > 100:
-            continue
         chain = [zeros(*shape, dtype=dtype, offset=offset) for shape in shapes]
-        chain.append(zeros(rows, size, dtype=torch.bool, offset=offset))
+        chain.append(zeros(rows, size, dtype=getattr(torch, options.mask), offset=offset))
         y = zeros(rows, size, dtype=torch.int64, offset=offset)
         for costs, flag in product([None, zeros(count, count, dtype=dtype)], [False, True]):
             backend.viterbi(*chain, y if flag else None, costs, flag)
             backend.forward_backward(*chain, None if costs is None else y, flag)
             backend.margin(*chain, y, costs, flag, flag, flag)
+        gradients = backend.forward_backward(*chain, y, True)[1:]
+        backend.weigh(*gradients, zeros(*[rows] * offset, dtype=dtype), 1 / rows)
+        backend.topk(*chain, size)
+        backend.sample(*chain, zeros(size, rows, size, dtype=dtype))
 
 
-def call_boxes(backend, rows, size, offset, widths):
-    for dtype, width, flag, costs in product(DTYPES, widths, [False, True], [0.0, 1, 2.5]):
+def call_boxes(backend, options, dtype, rows, size, offset):
+    for width, flag, costs in product([1, 16, 65], [False, True], [0.0, 1, 2.5]):
         cells = zeros(rows, size, width, dtype=dtype, offset=offset)
         shapes, y = [zeros(rows, n, dtype=torch.int64, offset=offset) for n in (2, 4)]
         for sizes in (cells[0, :0, :0], cells[0], cells):
@@ -79,9 +84,9 @@ def describe(kernel, constants):
     return {"kernel": kernel.name, **constants, **needs}
 
 
-def compile_family(family, capability):
+def compile_family(options):
     """Every kernel that one batch size and length brings, and those that other sizes then add."""
-    triton.runtime.driver.set_active(AbsentCard(capability))
+    triton.runtime.driver.set_active(AbsentCard(options.capability))
     compiled, run = {}, triton.JITFunction.run
 
     def compile_only(self, *arguments, grid, warmup, **constants):
@@ -91,11 +96,12 @@ def compile_family(family, capability):
             compiled[kernel.hash] = describe(kernel, {"dtype": str(arguments[0].dtype)} | tile)
 
     triton.JITFunction.run = compile_only
-    backend = import_module(f"structlearn.kernels.{family}.triton_backend")
-    CALLS[family](backend, 3, 5, 0, [2**power for power in range(11)])
-    first = len(compiled)
-    for rows, size, offset in [(1, 1, 0), (16, 32, 0), (2, 17, 1)]:
-        CALLS[family](backend, rows, size, offset, [1, 3, 17, 48, 65, 300])
+    backend = import_module(f"structlearn.kernels.{options.family}.triton_backend")
+    first = None
+    for sizes in [(3, 5, 0), (1, 1, 0), (16, 2, 0), (2, 16, 1)]:
+        for dtype in options.dtypes:
+            CALLS[options.family](backend, options, getattr(torch, dtype), *sizes)
+        first = first or len(compiled)
     kernels = list(compiled.values())
     return {"kernels": kernels[:first], "recompiled": kernels[first:]}
 
@@ -104,9 +110,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("family", choices=CALLS)
     parser.add_argument("capability", type=int, help="80 for an A100, 90 for an H100")
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "float64"])
+    parser.add_argument("--labels", nargs="+", type=int, default=LABELS)
+    parser.add_argument("--tables", nargs="+", default=["shared", "by-position"])
+    parser.add_argument("--mask", choices=["bool", "int64"], default="bool")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    report = compile_family(arguments.family, arguments.capability)
+    report = compile_family(arguments)
     if arguments.json:
         print(json.dumps(report))
         return

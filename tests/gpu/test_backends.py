@@ -56,13 +56,6 @@ def test_auto_warns_once_and_a_named_back_end_raises(triton):
         run_kernel("chain", "search", "triton", ON_A_CARD)
 
 
-def test_running_out_of_memory_is_no_reason_to_fall_back(triton):
-    triton.fault = torch.OutOfMemoryError()
-    with pytest.raises(torch.OutOfMemoryError):
-        run_kernel("chain", "search", "auto", ON_A_CARD)
-    assert backends.automatic_backend("chain", ON_A_CARD.device) == "triton"
-
-
 def test_a_named_back_end_refuses_what_it_cannot_run(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(BackendError, match=r"runs on CUDA.*on cpu.*TRITON_INTERPRET=1"):
@@ -73,19 +66,59 @@ def test_a_named_back_end_refuses_what_it_cannot_run(monkeypatch):
         run_kernel("dependencies", "best_tree", "triton", ON_A_CARD)
 
 
-def test_any_failure_to_build_a_kernel_is_a_compile_error(monkeypatch):
+class Failing:
+    """A kernel whose launch raises `fault`, as does building it unless it `builds`."""
+
+    __name__ = "failing"
+
+    def __init__(self, fault, builds):
+        self.fault, self.builds = fault, builds
+
+    def __getitem__(self, grid):
+        raise self.fault
+
+    def warmup(self, *arguments, grid, **constants):
+        return {grid: None} if self.builds else self
+
+
+@pytest.fixture
+def launch(monkeypatch):
     pytest.importorskip("triton", reason="Triton is not installed")
     from structlearn.kernels.runtime.triton_tools import launch
 
-    class Unbuildable:
-        __name__ = "unbuildable"
-
-        def __getitem__(self, grid):
-            raise RuntimeError("Failed to find C compiler")
-
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.raises(CompileError, match="unbuildable here: Failed to find C compiler"):
-        launch(Unbuildable(), (1,), torch.zeros(1))
+    return lambda *failure: launch(Failing(*failure), (1,), torch.zeros(1))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        RuntimeError("Failed to find C compiler"),
+        PermissionError("the cache cannot be written"),
+        RuntimeError("Triton Error [CUDA]: device kernel image is invalid"),
+    ],
+)
+def test_a_failure_to_build_a_kernel_is_a_compile_error(launch, fault):
+    with pytest.raises(CompileError, match="cannot build failing here") as caught:
+        launch(fault, False)
+    assert str(fault) in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("fault", "builds"),
+    [
+        (RuntimeError("Triton Error [CUDA]: out of memory"), False),
+        (RuntimeError("Triton Error [CUDA]: operation not permitted when capturing"), False),
+        (torch.OutOfMemoryError(), False),
+        (ValueError("Pointer argument cannot be accessed from Triton"), True),
+    ],
+)
+def test_any_other_failure_is_raised_and_leaves_triton_on(triton, launch, fault, builds):
+    triton.search = lambda _: launch(fault, builds)
+    with pytest.raises(type(fault)) as caught:
+        run_kernel("chain", "search", "auto", ON_A_CARD)
+    assert caught.value is fault
+    assert backends.automatic_backend("chain", ON_A_CARD.device) == "triton"
 
 
 def run_script(script):

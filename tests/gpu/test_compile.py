@@ -1,4 +1,8 @@
-"""Every kernel that the launchers can choose compiles for real cards, once."""
+"""The kernels compile for real cards, once, and fit them without spilling.
+
+A chain's kernels take seconds for each tile, so each card gets one tile: between them, those that
+need the most registers. `python -m tests.gpu.compiler chain 90` compiles them all.
+"""
 
 import json
 import os
@@ -9,21 +13,29 @@ from pathlib import Path
 import pytest
 
 KERNELS = {
-    "chain": {"viterbi_rows", "margin_rows", "sum_rows", "label_marginals", "edge_marginals"},
+    "chain": {"viterbi_rows", "sum_rows", "rank_rows", "sample_rows", "weigh_rows"},
     "boxes": {
         *("bound_bands", "score_boxes", "pick_boxes", "margin_maps"),
         *("sum_boxes", "sum_parts", "count_boxes", "share_counts"),
     },
 }
 SHARED_MEMORY = 48 * 1024  # what every card gives a program without being asked for more
+CHOICES = {
+    75: "--dtypes float32 --labels 32 --tables by-position",
+    80: "--dtypes float64 --labels 64 --tables shared",
+    89: "--dtypes float32 --labels 64 --tables shared --mask int64",
+    90: "--dtypes float32 --labels 256 --tables shared",
+    120: "--dtypes float32 --labels 128 --tables shared",
+}
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", CHOICES)
 @pytest.mark.parametrize("family", KERNELS)
 def test_kernels_compile_once_and_fit_without_spilling(family, capability, tmp_path):
     pytest.importorskip("triton", reason="Triton is not installed")
+    arguments = [family, str(capability), "--json", *CHOICES[capability].split()]
     run = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.compiler", family, str(capability), "--json"],
+        [sys.executable, "-m", "tests.gpu.compiler", *arguments],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
         capture_output=True,

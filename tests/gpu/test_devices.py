@@ -168,7 +168,7 @@ def boxes_of(made, rows, size):
     return sl.Boxes(made.scores(rows, size, size), **options)
 
 
-@pytest.mark.parametrize(("build", "expected"), [(chain_of, 1 + 3 + 2 + 2), (boxes_of, 3 + 4 * 3)])
+@pytest.mark.parametrize(("build", "expected"), [(chain_of, 1 + 2 * 3), (boxes_of, 3 + 4 * 3)])
 def test_launches_and_torch_calls_do_not_grow_with_the_sizes(launches, build, expected):
     counts = []
     for rows, size in [(2, 3), (40, 3), (2, 200)]:
@@ -188,4 +188,4 @@ def test_shared_transitions_need_no_memory_per_edge_and_position(launches):
     s = sl.Chain(made.scores(2, 100, 50), made.scores(50, 50), backend="triton", validate=False)
     step(s, made.leaves)
     sizes = [t.numel() for t in pytree.tree_leaves(launches) if torch.is_tensor(t)]
-    assert max(sizes) <= 2 * s.emissions.numel()
+    assert max(sizes) <= 3 * s.emissions.numel()

@@ -5,8 +5,7 @@ The k best boxes and samples are the reference's own, which run on the device in
 
 from math import inf
 
-import torch
-from torch import Tensor
+from torch import Tensor, float64
 
 from structlearn.kernels.boxes.grid import Maps
 from structlearn.kernels.boxes.reference import sample as sample
@@ -30,25 +29,19 @@ from structlearn.kernels.runtime.triton_tools import launch, tiles
 def best_box(
     cells: Tensor, size_scores: Tensor, shapes: Tensor, truths: Tensor | None, costs: float
 ) -> Tensor:
-    """See `reference.best_box`. Two launches; with size scores or costs, a fill and one more."""
+    """See `reference.best_box`. A fill and three launches."""
     maps = _contiguous(cells, size_scores, shapes)
     rows, height, width = cells.shape
     boxes = shapes.new_empty((rows, 4))
     has_truths, costs = truths is not None, 0.0 if truths is None else float(costs)
     truths = boxes if truths is None else truths.contiguous()
-    count = width * tiles(width, LANES.value)
-    scores, keys = _results(shapes, count)
-    bounds = reached = scores
-    need_bounds = costs > 0 or maps.has_sizes()
-    if need_bounds:
-        bounds, reached = torch.empty_like(scores), scores.new_full((rows,), -inf)
-    arguments = (*maps, scores, keys, bounds, reached, *_layout(maps), int(need_bounds))
-    launch(bound_bands, (rows * count,), *arguments, num_warps=1)
-    if need_bounds:
-        count *= tiles(height, TOPS.value)
-        scores, keys = _results(shapes, count)
-        found = (truths, bounds, reached, scores, keys)
-        launch(score_boxes, (rows * count,), *maps, *found, *_layout(maps), costs, num_warps=1)
+    groups = width * tiles(width, LANES.value)
+    count = groups * tiles(height, TOPS.value)
+    bounds, reached = cells.new_empty((rows, groups)), cells.new_full((rows,), -inf, dtype=float64)
+    scores, keys = reached.new_empty((rows, count)), shapes.new_empty((rows, count))
+    known, layout = (*maps, truths, bounds, reached), _layout(maps)
+    launch(bound_bands, (rows * groups,), *known, *layout, costs, num_warps=1)
+    launch(score_boxes, (rows * count,), *known, scores, keys, rows, *layout, costs, num_warps=1)
     sizes = (count, height, width, int(has_truths))
     launch(pick_boxes, (rows,), maps.shapes, truths, scores, keys, boxes, *sizes, num_warps=4)
     return boxes
@@ -62,7 +55,7 @@ def log_partition(
     rows, height, width = cells.shape
     groups = tiles(width, LANES.value)
     count = width * groups * tiles(height, TOPS.value)
-    values = cells.new_empty(rows, dtype=torch.float64)
+    values = cells.new_empty(rows, dtype=float64)
     parts, wholes = values.new_empty((rows, count, 2)), values.new_empty((rows, 2))
     launch(sum_boxes, (rows * count,), *maps, parts, *_layout(maps), num_warps=1)
     arguments = (maps.shapes, parts, wholes, values, count, height, width)
@@ -88,13 +81,13 @@ def margin(
 ) -> tuple[Tensor, ...]:
     """See `reference.margin`. One launch after the search."""
     maps, truths = _contiguous(cells, size_scores, shapes), truths.contiguous()
-    rivals = best_box(*maps, truths if with_cost else None, costs)
-    values = cells.new_empty(len(cells), dtype=torch.float64)
+    boxes = best_box(*maps, truths if with_cost else None, costs)
+    values = cells.new_empty(len(cells), dtype=float64)
     gradients = _empty_gradients(maps, need_gradients)
     launch(
         margin_maps,
         (len(cells),),
-        *(*maps, truths, rivals, values, *gradients, *_layout(maps)),
+        *(*maps, truths, boxes, values, *gradients, *_layout(maps)),
         *(int(need_gradients), float(costs) if with_cost else 0.0),
         num_warps=4,
     )
@@ -109,12 +102,6 @@ def _layout(maps: Maps) -> tuple[int, int, int, int]:
     """The kernels' `height`, `width`, `has_sizes` and `own_sizes`."""
     _, height, width = maps.cells.shape
     return height, width, int(maps.has_sizes()), int(maps.size_scores.dim() == 3)
-
-
-def _results(shapes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Room for the scores and keys of `count` programs a row."""
-    keys = shapes.new_empty((len(shapes), count))
-    return torch.empty_like(keys, dtype=torch.float64), keys
 
 
 def _empty_gradients(maps: Maps, needed: bool) -> list[Tensor]:

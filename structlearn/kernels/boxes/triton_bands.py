@@ -2,24 +2,48 @@
 
 A *band* is a range of columns, and a *strip* is one line of a band. A program is one warp. It takes
 the bands that share a left edge, a width to each lane, and walks down the lines, so that its loads
-are contiguous. A sum only ever adds a box's own cells, and is float64. Offsets between maps are
-int64, and those within a map int32.
+are contiguous. A sum only ever adds a box's own cells. Offsets between maps are int64, and those
+within a map int32.
+
+A sum has a SIDE. `EXACT` is float64. `UPPER` and `LOWER` stay in float32, and move each score up or
+down by more than all the additions can round, so they bound the exact sum.
 """
+
+from typing import NamedTuple
 
 import triton.language as tl
 
 from structlearn.kernels.runtime.triton_tools import (
     INF,
     Block,
+    Group,
     Pointer,
     Scalar,
+    both,
     helper,
-    load_scores,
 )
 
 LANES = tl.constexpr(32)  # the widths of one program
 TOPS = tl.constexpr(8)  # the top edges of one program, where every box is scored
 SPAN = tl.constexpr(512)  # how many numbers a program per row handles at once
+LOWER, EXACT, UPPER = tl.constexpr(-1), tl.constexpr(0), tl.constexpr(1)
+_HUGE = tl.constexpr(1e25)  # a map full of these does not overflow float32
+
+
+class Bands(NamedTuple):
+    """A group of bands that share a left edge: one to each lane."""
+
+    cells: Pointer  # at the left edge
+    size_scores: Pointer
+    has_sizes: Scalar
+    row: Scalar
+    x1: Scalar
+    skipped: Scalar  # how many narrower bands share the left edge
+    across: Block  # each band's width, less 1
+    lines: Scalar  # of the row's own shape, or 0 if no band is within it
+    columns: Scalar
+    width: Scalar
+    slack: Scalar  # twice the relative error of a float32 sum over a box
 
 
 @helper
@@ -31,53 +55,90 @@ def own_shape(shapes: Pointer, row: Scalar, height: Scalar, width: Scalar) -> tu
 
 
 @helper
-def place_of(group: Scalar, width: Scalar) -> tuple[Scalar, Scalar, Scalar]:
-    """The row and left edge of a group of bands, and how many narrower bands share that edge."""
+def open_bands(maps: Group, layout: Group, group: Scalar) -> Bands:
+    """The bands of one `group`. Groups are numbered by row, left edge and width."""
+    cells, size_scores, shapes = maps
+    height, width, has_sizes, own_sizes = layout
     groups = tl.cdiv(width, LANES)
-    return (group // groups // width).to(tl.int64), group // groups % width, group % groups * LANES
+    row, x1 = (group // groups // width).to(tl.int64), group // groups % width
+    skipped = group % groups * LANES
+    lines, columns = own_shape(shapes, row, height, width)
+    return Bands(
+        cells + row * height * width + x1,
+        size_scores + row * own_sizes * height * width,
+        has_sizes,
+        row,
+        x1,
+        skipped,
+        skipped + tl.arange(0, LANES),
+        tl.where(skipped < columns - x1, lines, 0),
+        columns,
+        width,
+        (height + width + 16).to(tl.float32) * 2.0**-23,
+    )
 
 
 @helper
-def running_sums(line: Pointer, skipped: Scalar, count: Scalar, dtype: tl.constexpr) -> Block:
+def to_side(numbers: Block, slack: Scalar, SIDE: tl.constexpr) -> Block:
+    """`numbers` as the terms of a sum of that SIDE. Only a bad score is `+inf` in a lower bound."""
+    if numbers.dtype != tl.float32:
+        terms = numbers
+    elif SIDE == EXACT:
+        terms = numbers.to(tl.float64)
+    else:
+        terms = numbers * tl.where(numbers > 0, 1 + SIDE * slack, 1 - SIDE * slack)
+        terms = tl.where((numbers * SIDE < -_HUGE) & (numbers < INF), -_HUGE * SIDE, terms)
+    return terms
+
+
+@helper
+def running_sums(
+    line: Pointer, skipped: Scalar, count: Scalar, slack: Scalar, SIDE: tl.constexpr
+) -> Block:
     """For each lane, the sum of the first `skipped + lane + 1` of the `count` numbers at `line`.
 
     `skipped` is a multiple of `LANES`, and less than `count`.
     """
     lanes = tl.arange(0, LANES)
-    sums = tl.cumsum(tl.load(line + skipped + lanes, skipped + lanes < count, 0).to(dtype), 0)
+    own = tl.load(line + skipped + lanes, skipped + lanes < count, 0)
+    sums = tl.cumsum(to_side(own, slack, SIDE), 0)
     if skipped > 0:
-        before = tl.zeros((LANES,), dtype)
+        before = tl.zeros_like(sums)
         for left in range(0, skipped, LANES):
-            before += tl.load(line + left + lanes).to(dtype)
+            before += to_side(tl.load(line + left + lanes), slack, SIDE)
         sums += tl.sum(before, 0)
     return sums
 
 
 @helper
+def strips_of(bands: Bands, y: Scalar, SIDE: tl.constexpr) -> Block:
+    """The sum of each band's cells in line `y`."""
+    line = bands.cells + y * bands.width
+    return running_sums(line, bands.skipped, bands.columns - bands.x1, bands.slack, SIDE)
+
+
+@helper
+def sizes_of(bands: Bands, below: Block, present: Block, SIDE: tl.constexpr) -> Block:
+    """The size score of each band's box of `below + 1` lines, or 0 where it is not `present`."""
+    sizes = bands.size_scores + (below * bands.width + bands.across)
+    return to_side(tl.load(sizes, both(bands.has_sizes, present), 0.0), bands.slack, SIDE)
+
+
+@helper
 def extend_boxes(
-    sums: Block,
-    cells: Pointer,
-    size_scores: Pointer,
-    has_sizes: Scalar,
-    top: Scalar,
-    y: Scalar,
-    skipped: Scalar,
-    room: Scalar,
-    width: Scalar,
+    bands: Bands, sums: Block, top: Scalar, y: Scalar, SIDE: tl.constexpr
 ) -> tuple[Block, Block]:
     """Add line `y` to the cell `sums` (TOPS, LANES) of the boxes whose top edges start at `top`.
 
     Returns the new sums, and the scores of the boxes that end with that line: `-inf` where there is
-    no such box. `cells` points to the left edge, which has `room` columns from there on.
+    no such box.
     """
     below = y - (top + tl.arange(0, TOPS)[:, None])
-    across = skipped + tl.arange(0, LANES)[None, :]
-    strips = running_sums(cells + y * width, skipped, room, tl.float64)
-    sums = tl.where(below >= 0, sums + strips[None, :], 0.0)
-    real = (below >= 0) & (across < room)
+    real = (below >= 0) & (bands.across < bands.columns - bands.x1)[None, :]
+    sums = tl.where(real, sums + strips_of(bands, y, SIDE)[None, :], 0.0)
     scores = sums
-    if has_sizes != 0:
-        scores += load_scores(size_scores + (below * width + across), real)
+    if bands.has_sizes != 0:
+        scores += sizes_of(bands, below, real, SIDE)
     return sums, tl.where(real, scores, -INF)
 
 
@@ -95,12 +156,11 @@ def is_placed(box: Block, lines: Scalar, columns: Scalar) -> Scalar:
 
 
 @helper
-def overlap(truth: Block, x1: Block, y1: Block, x2: Block, y2: Block) -> tuple[Block, Block]:
-    """The float64 areas of intersection and union of boxes with the box `truth`."""
+def iou(truth: Group, box: Group, dtype: tl.constexpr) -> Block:
+    """Of boxes with the box `truth`. The areas are whole numbers, and so exact."""
     left, top, right, bottom = truth
-    x1, y1, x2, y2 = x1.to(tl.float64), y1.to(tl.float64), x2.to(tl.float64), y2.to(tl.float64)
-    across = tl.minimum(x2, right.to(tl.float64)) - tl.maximum(x1, left.to(tl.float64))
-    down = tl.minimum(y2, bottom.to(tl.float64)) - tl.maximum(y1, top.to(tl.float64))
-    shared = tl.maximum(across, 0.0) * tl.maximum(down, 0.0)
-    true_area = ((right - left) * (bottom - top)).to(tl.float64)
-    return shared, true_area + (x2 - x1) * (y2 - y1) - shared
+    x1, y1, x2, y2 = box
+    across = tl.maximum(tl.minimum(x2, right) - tl.maximum(x1, left), 0)
+    shared = across * tl.maximum(tl.minimum(y2, bottom) - tl.maximum(y1, top), 0)
+    union = (right - left) * (bottom - top) - shared + (x2 - x1) * (y2 - y1)
+    return shared.to(dtype) / tl.maximum(union, 1).to(dtype)

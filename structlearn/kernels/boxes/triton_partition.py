@@ -1,5 +1,8 @@
 """The log partition over all boxes in Triton, and its gradients.
 
+Exponentials are taken in the scores' dtype. Sums are float64, since a loss is what is left of the
+log partition once the true box's score is taken from it.
+
 For the gradients each box's probability is rounded to a whole number of units, 2⁶¹ in all, which
 the box adds or takes at its four corners. Running sums then give the cover of each cell. Whole
 numbers add up the same in any order and cancel exactly, so results repeat although programs add at
@@ -9,12 +12,13 @@ once, and a cell that no box covers gets exactly 0.
 import triton.language as tl
 
 from structlearn.kernels.boxes.triton_bands import (
+    EXACT,
     LANES,
     SPAN,
     TOPS,
     extend_boxes,
+    open_bands,
     own_shape,
-    place_of,
     running_sums,
 )
 from structlearn.kernels.runtime.triton_tools import (
@@ -22,16 +26,19 @@ from structlearn.kernels.runtime.triton_tools import (
     Block,
     Pointer,
     Scalar,
-    add_terms,
-    exp,
     helper,
     is_finite,
     kernel,
-    load_scores,
     shift_for,
 )
 
 _UNITS = tl.constexpr(2.0**61)
+
+
+@helper
+def _exp(exponents: Block, dtype: tl.constexpr) -> Block:
+    """Float64 to float64, with the relative error of `dtype`. It is exactly 1 at 0."""
+    return tl.exp(exponents.to(dtype)).to(tl.float64)
 
 
 @helper
@@ -57,20 +64,19 @@ def sum_boxes(
     """
     dtype: tl.constexpr = cells.dtype.element_ty
     program = tl.program_id(0)
-    row, x1, skipped = place_of(program // tl.cdiv(height, TOPS), width)
+    maps, layout = (cells, size_scores, shapes), (height, width, has_sizes, own_sizes)
+    bands = open_bands(maps, layout, program // tl.cdiv(height, TOPS))
     top = program % tl.cdiv(height, TOPS) * TOPS
-    lines, columns = own_shape(shapes, row, height, width)
-    cells += row * height * width + x1
-    size_scores += row * own_sizes * height * width
 
     sums = tl.zeros((TOPS, LANES), tl.float64)
     highest = tl.full((LANES,), -INF, tl.float64)
     totals = tl.zeros((LANES,), tl.float64)
-    for y in range(top, tl.where(skipped < columns - x1, lines, 0)):
-        sums, scores = extend_boxes(
-            sums, cells, size_scores, has_sizes, top, y, skipped, columns - x1, width
-        )
-        highest, totals = add_terms(highest, totals, scores, dtype)
+    for y in range(top, bands.lines):
+        sums, scores = extend_boxes(bands, sums, top, y, EXACT)
+        higher = tl.maximum(highest, tl.max(scores, 0))
+        shift = shift_for(higher)
+        totals = totals * _exp(highest - shift, dtype) + tl.sum(_exp(scores - shift, dtype), 0)
+        highest = higher
     best = tl.max(highest, 0)
     tl.store(parts + 2 * program.to(tl.int64), best)
     tl.store(parts + 2 * program.to(tl.int64) + 1, _merge(highest, totals, best))
@@ -93,7 +99,7 @@ def sum_parts(
     for begin in range(0, count, SPAN):
         n = begin + tl.arange(0, SPAN)
         at = parts + 2 * (row * count + n)
-        highest = load_scores(at, n < count)
+        highest = tl.load(at, n < count, -INF)
         higher = tl.maximum(best, tl.max(highest, 0))
         total *= tl.exp(best - shift_for(higher))
         total += _merge(highest, tl.load(at + 1, n < count, 0.0), higher)
@@ -128,26 +134,22 @@ def count_boxes(
     """
     dtype: tl.constexpr = cells.dtype.element_ty
     program = tl.program_id(0)
-    row, x1, skipped = place_of(program // tl.cdiv(height, TOPS), width)
+    maps, layout = (cells, size_scores, shapes), (height, width, has_sizes, own_sizes)
+    bands = open_bands(maps, layout, program // tl.cdiv(height, TOPS))
     top = program % tl.cdiv(height, TOPS) * TOPS
-    lines, columns = own_shape(shapes, row, height, width)
+    row, x1, across = bands.row, bands.x1, bands.across
 
-    if (skipped < columns - x1) & (top < lines) & is_finite(tl.load(values + row)):
+    if (top < bands.lines) & is_finite(tl.load(values + row)):
         area = height * width
-        cells += row * area + x1
-        size_scores += row * own_sizes * area
         counts += row * (1 + (1 + has_sizes) * area)
         corners, sizes = counts + 1, counts + 1 + area
         best, scale = tl.load(wholes + 2 * row), _UNITS / tl.load(wholes + 2 * row + 1)
-        across = skipped + tl.arange(0, LANES)
         x2, y1 = x1 + across + 1, top + tl.arange(0, TOPS)
         sums = tl.zeros((TOPS, LANES), tl.float64)
         by_top = tl.zeros((TOPS, LANES), tl.int64)
-        for y in range(top, lines):
-            sums, scores = extend_boxes(
-                sums, cells, size_scores, has_sizes, top, y, skipped, columns - x1, width
-            )
-            units = (exp(tl.minimum(scores - best, 0.0), dtype) * scale).to(tl.int64)
+        for y in range(top, bands.lines):
+            sums, scores = extend_boxes(bands, sums, top, y, EXACT)
+            units = (_exp(tl.minimum(scores - best, 0.0), dtype) * scale).to(tl.int64)
             by_top += units
             if has_sizes != 0:
                 _add(sizes + (y - y1)[:, None] * width + across[None, :], units, units > 0)
@@ -183,7 +185,7 @@ def share_counts(
     cover = tl.zeros((LANES,), tl.int64)
     for y in range(height):
         line = y * width
-        cover += running_sums(counts + 1 + line, skipped, width, tl.int64)
+        cover += running_sums(counts + 1 + line, skipped, width, 0.0, EXACT)
         share = tl.where(spoiled & (y < lines), float("nan"), cover.to(tl.float64) / total)
         tl.store(of_cells + row * area + line + x, share, x < width)
         by_size = tl.load(counts + 1 + area + line + x, sized, 0).to(tl.float64)

@@ -1,30 +1,23 @@
-"""The chain kernels of `reference` for CUDA: tensors in, a few launches, tensors out.
+"""The chain kernels of `reference` for CUDA. Each is one launch, and no other work for the card.
 
-A kernel's optional arguments are flags that it reads as it runs, so that they cost no compilation.
-Where one is off, any tensor of the right dtype stands in for the pointer.
+A kernel's optional arguments come with flags that it reads as it runs, so that they cost no
+compilation. Where one is off, any tensor of the right dtype stands in for the pointer.
 """
+
+from functools import cache
+from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from structlearn.kernels.chain.paths import ChainScores
 from structlearn.kernels.chain.triton_forward_backward import sum_rows
-from structlearn.kernels.chain.triton_marginals import edge_marginals, label_marginals
-from structlearn.kernels.chain.triton_paths import margin_rows
+from structlearn.kernels.chain.triton_gradients import COLUMNS, NUMBERS, weigh_rows
+from structlearn.kernels.chain.triton_paths import rank_rows, sample_rows
 from structlearn.kernels.chain.triton_viterbi import viterbi_rows
 from structlearn.kernels.runtime.triton_tools import launch, tiles
 
-# A step is bound by latency, not by arithmetic. Each lane of a warp owns a next label, so that most
-# of a reduction over the previous labels stays within a thread.
-_IN_REGISTERS = [
-    {"HEIGHT": 16, "WIDTH": 16, "IN_REGISTERS": True, "num_warps": 1},
-    {"HEIGHT": 32, "WIDTH": 32, "IN_REGISTERS": True, "num_warps": 4},
-    {"HEIGHT": 64, "WIDTH": 64, "IN_REGISTERS": True, "num_warps": 8},
-]
-# Left to itself, some versions of ptxas spill a register here to fit more programs on the card.
-_BY_TILES = {"HEIGHT": 16, "WIDTH": 128, "IN_REGISTERS": False, "num_warps": 4, "maxnreg": 255}
-_LABEL_TILE = {"STEPS": 16, "WIDTH": 32, "num_warps": 4}
-_EDGE_TILE = {"STEPS": 8, "HEIGHT": 8, "WIDTH": 32, "num_warps": 4}
+_Chain = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 def viterbi(
@@ -37,9 +30,10 @@ def viterbi(
     costs: Tensor | None,
     normalize: bool,
 ) -> Tensor:
-    """See `reference.viterbi`. One launch."""
-    chain = _contiguous(emissions, transitions, start, end, mask)
-    return _search(chain, labels, costs, normalize)[0]
+    """See `reference.viterbi`."""
+    chain = emissions, transitions, start, end, mask
+    unused = mask.new_empty(0, dtype=torch.float64), *[start.new_empty(0)] * 4
+    return _search(chain, labels, costs, normalize, labels is not None, False, *unused, False)
 
 
 def forward_backward(
@@ -51,48 +45,13 @@ def forward_backward(
     labels: Tensor | None,
     need_gradients: bool,
 ) -> tuple[Tensor, ...]:
-    """See `reference.forward_backward`. One launch, and a transpose and two more for gradients."""
-    chain = _contiguous(emissions, transitions, start, end, mask)
-    rows, size, num_labels = emissions.shape
-    shared, has_labels = transitions.dim() == 2, int(labels is not None)
-    truths = mask.new_empty(1, dtype=torch.int64) if labels is None else labels.contiguous()
-    directions = 2 if need_gradients else 1
-    reverse = transitions.mT.contiguous() if need_gradients else chain.transitions
-    values = mask.new_empty(rows, dtype=torch.float64)
-    found = (
-        mask.new_empty((directions, rows, size), dtype=torch.int32),  # positions
-        mask.new_empty(rows, dtype=torch.int32),  # lengths
-        values.new_empty((directions, rows, size, num_labels)),  # sums
-        values,
-    )
-    launch(
-        sum_rows,
-        (rows, directions),
-        *(*chain[:2], reverse, *chain[2:], truths, *found),
-        *(size, num_labels, int(shared), has_labels),
-        **_step_tile(chain),
-    )
-    gradients = [emissions.new_empty(shape) for shape in _gradient_shapes(chain, need_gradients)]
-    if not need_gradients:
-        return values, *gradients
-
-    of_emissions, of_transitions, of_start, of_end = gradients
-    known = (truths, *found, values.new_empty((rows, size)))
-    sizes = (rows, size, num_labels, has_labels)
-    launch(
-        label_marginals,
-        (rows * tiles(max(size, 1), _LABEL_TILE["STEPS"]),),
-        *(chain.emissions, *known, of_emissions, of_start, of_end, *sizes),
-        **_LABEL_TILE,
-    )
-    launch(
-        edge_marginals,
-        (rows * tiles(num_labels, _EDGE_TILE["HEIGHT"]) * tiles(num_labels, _EDGE_TILE["WIDTH"]),),
-        *(chain.transitions, *known, of_transitions, *sizes),
-        **_EDGE_TILE,
-        SHARED=shared,
-    )
-    return values, *gradients
+    """See `reference.forward_backward`."""
+    chain = emissions, transitions, start, end, mask
+    results = _empty_results(emissions, transitions, need_gradients)
+    truths = mask.new_empty(0, dtype=torch.int64) if labels is None else labels.contiguous()
+    arguments = truths, int(labels is not None), *results, int(need_gradients)
+    _launch_rows(sum_rows, chain, emissions.shape[2] * need_gradients, *arguments)
+    return results
 
 
 def margin(
@@ -107,61 +66,126 @@ def margin(
     with_cost: bool,
     need_gradients: bool,
 ) -> tuple[Tensor, ...]:
-    """See `reference.margin`. Two launches, and four fills for gradients."""
-    chain = _contiguous(emissions, transitions, start, end, mask)
-    rows, size, num_labels = emissions.shape
-    labels, table = labels.contiguous(), chain.start if costs is None else costs.contiguous()
-    rivals, positions, lengths = _search(chain, labels if with_cost else None, costs, normalize)
-    values = mask.new_empty(rows, dtype=torch.float64)
-    gradients = [emissions.new_zeros(shape) for shape in _gradient_shapes(chain, need_gradients)]
-    flags = (transitions.dim() == 2, costs is not None, normalize, with_cost, need_gradients)
+    """See `reference.margin`."""
+    chain = emissions, transitions, start, end, mask
+    results = _empty_results(emissions, transitions, need_gradients)
+    _search(chain, labels, costs, normalize, with_cost, True, *results, need_gradients)
+    return results
+
+
+def topk(
+    emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, mask: Tensor, k: int
+) -> tuple[Tensor, Tensor]:
+    """See `reference.topk`."""
+    paths = mask.new_empty((k, *mask.shape), dtype=torch.int64)
+    scores = mask.new_empty((k, len(mask)), dtype=torch.float64)
+    _launch_rows(rank_rows, (emissions, transitions, start, end, mask), k, paths, scores, k)
+    return paths, scores
+
+
+def sample(
+    emissions: Tensor,
+    transitions: Tensor,
+    start: Tensor,
+    end: Tensor,
+    mask: Tensor,
+    uniforms: Tensor,
+) -> Tensor:
+    """See `reference.sample`."""
+    chain = emissions, transitions, start, end, mask
+    paths = mask.new_empty(uniforms.shape, dtype=torch.int64)
+    _launch_rows(sample_rows, chain, 0, paths, uniforms.contiguous(), len(uniforms))
+    return paths
+
+
+def weigh(
+    of_emissions: Tensor,
+    of_transitions: Tensor,
+    of_start: Tensor,
+    of_end: Tensor,
+    upstream: Tensor,
+    scale: float,
+) -> tuple[Tensor, ...]:
+    """See `reference.weigh`."""
+    rows, size, num_labels = of_emissions.shape
+    by_position = of_transitions.dim() == 4
+    edges = of_transitions.shape if by_position else of_transitions.shape[1:]
+    shapes = of_emissions.shape, edges, num_labels, num_labels
+    results = tuple(of_emissions.new_empty(shape) for shape in shapes)
+    num_nodes, num_edges = size * num_labels, prod(of_transitions.shape[1:])
+    programs = tiles(num_labels, COLUMNS.value) + rows * tiles(num_nodes, NUMBERS.value)
+    if by_position:
+        programs += rows * tiles(num_edges, NUMBERS.value)
+    else:
+        programs += tiles(num_edges, COLUMNS.value)
     launch(
-        margin_rows,
-        (rows,),
-        *(*chain[:4], labels, rivals, table, positions, lengths, values, *gradients),
-        *(size, num_labels, *map(int, flags)),
+        weigh_rows,
+        (programs,),
+        *[gradient.contiguous() for gradient in (of_emissions, of_transitions, of_start, of_end)],
+        *(*results, upstream, upstream.dim(), float(scale)),
+        *(rows, num_nodes, num_edges, num_labels, int(by_position)),
         num_warps=4,
     )
-    return values, *gradients
+    return results
 
 
 def _search(
-    chain: ChainScores, labels: Tensor | None, costs: Tensor | None, normalize: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The best paths (B, T), and the `positions` (B, T) and `lengths` (B,) of the rows."""
-    rows, size, num_labels = chain.emissions.shape
-    paths = chain.mask.new_empty((rows, size), dtype=torch.int64)
-    positions = paths.new_empty((rows, size), dtype=torch.int32)
-    lengths, pointers = positions.new_empty(rows), positions.new_empty((rows, size, num_labels))
-    best = paths.new_empty((rows, 2, num_labels), dtype=torch.float64)
+    chain: _Chain,
+    labels: Tensor | None,
+    costs: Tensor | None,
+    normalize: bool,
+    with_cost: bool,
+    need_values: bool,
+    *results: Tensor | bool,
+) -> Tensor:
+    """The best paths (B, T). `results` are the kernel's arguments from `values` on."""
+    paths = chain[4].new_empty(chain[4].shape, dtype=torch.int64)
     truths = paths if labels is None else labels.contiguous()
-    table = chain.start if costs is None else costs.contiguous()
-    flags = (chain.transitions.dim() == 2, costs is not None, normalize, labels is not None)
-    launch(
-        viterbi_rows,
-        (rows,),
-        *(*chain, truths, table, positions, lengths, best, pointers, paths),
-        *(size, num_labels, *map(int, flags)),
-        **_step_tile(chain),
+    table = (chain[2] if costs is None else costs).contiguous()
+    flags = map(int, (costs is not None, normalize, with_cost, need_values))
+    _launch_rows(
+        viterbi_rows, chain, 0, paths, truths, table, *flags, *results[:5], int(results[5])
     )
-    return paths, positions, lengths
+    return paths
 
 
-def _contiguous(*tensors: Tensor) -> ChainScores:
-    return ChainScores(*[tensor.contiguous() for tensor in tensors])
+def _launch_rows(program: Any, chain: _Chain, spare: int, *arguments: Tensor | int) -> None:
+    """Run a program for each row, with `spare` more numbers of scratch space for each position."""
+    emissions, transitions = chain[:2]
+    rows, size, num_labels = emissions.shape
+    tile = _tile(num_labels, transitions.dim() == 4, emissions.element_size())
+    room = size * (2 + num_labels + spare) + tile["WIDTH"] + tile["RESIDENT"] * tile["WIDTH"] ** 2
+    scratch = emissions.new_empty((rows, room), dtype=torch.float64)
+    tensors = [tensor.contiguous() for tensor in chain]
+    launch(program, (rows,), *tensors, scratch, size, num_labels, room, *arguments, **tile)
 
 
-def _step_tile(chain: ChainScores) -> dict[str, int]:
-    if chain.transitions.dim() == 2:
-        for tile in _IN_REGISTERS:
-            if len(chain.start) <= tile["WIDTH"]:
-                return tile
-    return _BY_TILES
+@cache
+def _tile(num_labels: int, by_position: bool, item_size: int) -> dict[str, int]:
+    """The kernels' constants, and Triton's options.
+
+    A step is bound by latency, and warps wait for each other at every reduction. So a row gets as
+    few as can hold its table in registers, at 128 to a thread.
+    """
+    width = max(8, 1 << (num_labels - 1).bit_length())
+    registers = width**2 * item_size // 4
+    resident = not by_position and registers <= 128**2
+    warps = registers // 32 // 128 if resident else width // 32
+    warps = min(max(warps, 1), 8)
+    return {
+        "HEIGHT": min(max((4 if resident else 8) * 32 * warps // width, 1), width),
+        "WIDTH": width,
+        "BY_POSITION": by_position,
+        "RESIDENT": resident,
+        "num_warps": warps,
+        "enable_fp_fusion": True,
+    }
 
 
-def _gradient_shapes(chain: ChainScores, needed: bool) -> list[tuple[int, ...]]:
-    if not needed:
-        return [(0,)] * 4
-    rows, _, num_labels = chain.emissions.shape
-    edges = (rows, *chain.transitions.shape[-3:])
-    return [chain.emissions.shape, edges, (rows, num_labels), (rows, num_labels)]
+def _empty_results(emissions: Tensor, transitions: Tensor, needed: bool) -> tuple[Tensor, ...]:
+    """Room for a value op's values and four gradients, which are empty unless `needed`."""
+    rows, _, num_labels = emissions.shape
+    edges = (rows, *transitions.shape[-3:])
+    shapes = [emissions.shape, edges, (rows, num_labels), (rows, num_labels)]
+    gradients = [emissions.new_empty(shape if needed else 0) for shape in shapes]
+    return emissions.new_empty(rows, dtype=torch.float64), *gradients

@@ -1,192 +1,252 @@
-"""The forward and backward sums in Triton, in log space, so that no score is too far from another.
+"""The log partition, the CRF loss and their gradients in Triton, in one launch.
 
-The backward sums are the forward sums of the chain read from its end. So one kernel does both, side
-by side, and a gradient waits for T steps and not 2T. A program fills `sums` (T, K), by step: the
-log-sum over the paths from its end of the chain to each label, that label's emission included.
-
-NaN and `+inf` need no check here: either one turns every later sum into NaN.
+The loss is the sum over the steps of -log p(label | the next label), so no large sums cancel in it.
+The backward pass hands each step's marginals to the step before, as in Eisner (2016),
+"Inside-outside and forward-backward algorithms are just backprop". Those are probabilities, so what
+underflows in them is too small to matter.
 """
 
 import triton.language as tl
 
-from structlearn.kernels.chain.triton_paths import (
-    SPAN,
-    find_positions,
-    path_score,
-    stride_of_edges,
+from structlearn.kernels.chain.triton_forward import (
+    LOG_TINY,
+    arrivals_at,
+    forward,
+    hold_table,
+    scores_before,
+    table_slab,
+    tile_of,
+)
+from structlearn.kernels.chain.triton_gradients import clear_gradients
+from structlearn.kernels.chain.triton_lattice import (
+    Lattice,
+    in_enough_digits,
+    label_at,
+    load_labels,
+    open_row,
+    position_of,
+    shift_scores,
+    store_labels,
+    table_offset,
+    transitions_into,
 )
 from structlearn.kernels.runtime.triton_tools import (
     INF,
+    Block,
+    Group,
     Pointer,
     Scalar,
-    add_terms,
+    any_of,
     as_loss,
-    exp,
     helper,
+    is_finite,
     kernel,
-    load_scores,
-    log,
+    log_of_sum,
     shift_for,
 )
 
 
 @helper
-def _advance_in_registers(
-    emissions: Pointer,
-    transitions: Pointer,
-    positions: Pointer,
-    sums: Pointer,
-    length: Scalar,
-    num_labels: Scalar,
-    heading: Scalar,
-    WIDTH: tl.constexpr,
-) -> None:
-    """Fill `sums` after the step that it and `positions` point to. `heading` is 1 or -1."""
-    dtype: tl.constexpr = emissions.dtype.element_ty
-    j = tl.arange(0, WIDTH)
-    real = j < num_labels
-    edges = transitions + j[:, None] * num_labels + j[None, :]
-    table = load_scores(edges, real[:, None] & real[None, :])
-    scores = load_scores(sums + j, real)
-    # Each load is issued a step before its use, so that no step waits for memory.
-    t = tl.load(positions + heading).to(tl.int64)
-    following = tl.load(positions + 2 * heading, length > 2, 0)
-    emission = tl.load(emissions + t * num_labels + j, real, -INF)
-    for step in range(1, length):
-        next_emission = tl.load(emissions + following.to(tl.int64) * num_labels + j, real, -INF)
-        following = tl.load(positions + (step + 2) * heading, step + 2 < length, 0)
-        terms = scores[:, None] + table
-        shift = shift_for(tl.max(terms, 0))
-        total = tl.sum(exp(terms - shift[None, :], dtype), 0)
-        scores = (shift + emission.to(tl.float64)) + log(total, dtype)
-        tl.store(sums + step * heading.to(tl.int64) * num_labels + j, scores, real)
-        emission = next_emission
+def _loss(row: Lattice, alphas: Pointer, labels: Pointer) -> Scalar:
+    """In float64. It is NaN if `labels` are out of range or forbidden."""
+    total = tl.zeros((row.slab.shape[0],), tl.float64)
+    for begin in range(0, row.length, row.height):
+        steps = begin + row.slab
+        scores = scores_before(row, alphas, steps, tl.maximum(label_at(row, labels, steps + 1), 0))
+        is_true = row.j == label_at(row, labels, steps)
+        top, true = tl.max(scores, 1), tl.max(tl.where(is_true, scores, -INF), 1)
+        others = tl.sum(tl.where(is_true, 0.0, tl.exp(scores - top[:, None])), 1)
+        losses = (top - true) + log_of_sum(tl.exp(true - top), others)
+        total += tl.where(begin + tl.arange(0, row.slab.shape[0]) < row.length, losses, 0.0).to(
+            tl.float64
+        )
+    return as_loss(tl.sum(total, 0))
 
 
 @helper
-def _advance_by_tiles(
-    emissions: Pointer,
-    transitions: Pointer,
-    positions: Pointer,
-    sums: Pointer,
-    length: Scalar,
-    num_labels: Scalar,
-    heading: Scalar,
-    edge_stride: Scalar,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> None:
-    """`_advance_in_registers` for any number of labels, and for transitions by position."""
-    dtype: tl.constexpr = emissions.dtype.element_ty
-    previous = tl.load(positions).to(tl.int64)
-    for step in range(1, length):
-        t = tl.load(positions + step * heading).to(tl.int64)
-        table = transitions + (tl.maximum(t, previous) - 1) * edge_stride
-        for left in range(0, num_labels, WIDTH):
-            j = left + tl.arange(0, WIDTH)
-            real = j < num_labels
-            emission = tl.load(emissions + t * num_labels + j, real, -INF)
-            highest = tl.full((WIDTH,), -INF, tl.float64)
-            total = tl.zeros((WIDTH,), tl.float64)
-            for top in range(0, num_labels, HEIGHT):
-                i = (top + tl.arange(0, HEIGHT)[:, None]).to(tl.int64)
-                present = (i < num_labels) & real[None, :]
-                edges = load_scores(table + i * num_labels + j[None, :], present)
-                terms = load_scores(sums + i, i < num_labels) + edges
-                highest, total = add_terms(highest, total, terms, dtype)
-            scores = (highest + emission.to(tl.float64)) + log(total, dtype)
-            tl.store(sums + heading * num_labels + j, scores, real)
+def _truth(row: Lattice, truths: Group, step: Scalar) -> Scalar:
+    """The true label, or -1 if there are none."""
+    labels, has_labels = truths
+    return label_at(row, labels, tl.where(has_labels != 0, step, -1))
+
+
+@helper
+def _emit(
+    row: Lattice, of_emissions: Pointer, step: Scalar, weights: Block, truth: Scalar
+) -> Group:
+    """Store the gradient of `step`, whose marginals are as `weights`. Returns those, and it."""
+    marginals = weights / tl.sum(weights, 0)
+    others = tl.sum(tl.where(row.j == truth, 0.0, marginals), 0)
+    gradient = tl.where(row.j == truth, -others, marginals)
+    store_labels(row, of_emissions + position_of(row, step) * row.num_labels, gradient, True)
+    return marginals, gradient
+
+
+@helper
+def _retreat_by_slabs(
+    row: Lattice, alphas: Pointer, of_transitions: Pointer, step: Scalar, known: Group
+) -> Block:
+    """The marginals of the step before `step`, in log space. Adds the gradient of the move."""
+    marginals, arrivals, previous_truth, truth = known
+    spare = arrivals_at(row, alphas, step)
+    for begin in range(0, row.num_labels, row.height):
+        i = begin + row.slab
+        real = i < row.num_labels
+        scores = tl.load(alphas + (step - 1) * row.num_labels + i, real, -INF)
+        scores += transitions_into(row, step, i, row.j, True, scores.dtype)
+        pairs = tl.exp(tl.minimum(scores - shift_for(arrivals), 0.0)) * marginals
+        tl.store(spare + i, tl.sum(pairs, 1, keep_dims=True), real)
+        gradient = pairs - ((i == previous_truth) & (row.j == truth)[None, :]).to(pairs.dtype)
+        lines = of_transitions + table_offset(row, step) + i * row.num_labels
+        if not row.by_position:
+            gradient += load_labels(row, lines, real)
+            tl.debug_barrier()
+        store_labels(row, lines, gradient, real)
+    tl.debug_barrier()
+    return tl.maximum(load_labels(row, spare, True), 0.0)
+
+
+@helper
+def _retreat(
+    row: Lattice, alphas: Pointer, of_transitions: Pointer, step: Scalar, known: Group, held: Group
+) -> Block:
+    """`_retreat_by_slabs` for a RESIDENT table, in scaled probabilities unless they underflow.
+
+    The probability of a move is exp(alpha) · table · *factor*. The factors replace the arrivals,
+    for `_count_moves`. Moves into the true label are counted here, each as the true move is taken
+    away, since large counts would not cancel.
+    """
+    marginals, arrivals, previous_truth, truth = known
+    table, peaks = held
+    logs = tl.where(marginals > 0, arrivals - peaks, 0.0)
+    if any_of(logs < LOG_TINY):
+        weights = _retreat_by_slabs(row, alphas, of_transitions, step, known)
+        factors = tl.zeros_like(marginals)
         tl.debug_barrier()
-        sums += heading * num_labels
-        previous = t
+    else:
+        factors = marginals * tl.exp(-logs)
+        previous = tl.exp(load_labels(row, alphas + (step - 1) * row.num_labels, True))
+        weights = previous * tl.sum(factors[:, None] * table, 0)
+        if truth >= 0:
+            factor = tl.sum(tl.where(row.j == truth, factors, 0.0), 0)
+            pairs = previous * table_slab(row, row.j, truth, True) * factor
+            gradient = tl.where(row.j == previous_truth, pairs - 1, pairs)
+            # One thread makes all the additions to an entry, so their order is fixed.
+            column = of_transitions + row.j * row.num_labels + truth
+            tl.atomic_add(column, gradient, row.j < row.num_labels, sem="relaxed")
+    store_labels(row, arrivals_at(row, alphas, step), tl.where(row.j == truth, 0.0, factors), True)
+    return weights
 
 
 @helper
-def _log_partition(sums: Pointer, end: Pointer, num_labels: Scalar) -> Scalar:
-    """From the forward `sums` (K,) of the last step."""
-    dtype: tl.constexpr = end.dtype.element_ty
-    highest = tl.full((), -INF, tl.float64)
-    total = tl.full((), 0.0, tl.float64)
-    for left in range(0, num_labels, SPAN):
-        j = left + tl.arange(0, SPAN)
-        terms = load_scores(sums + j, j < num_labels) + load_scores(end + j, j < num_labels)
-        highest, total = add_terms(highest, total, terms, dtype)
-    return highest + log(total, dtype)
+def _count_moves(row: Lattice, alphas: Pointer, of_transitions: Pointer) -> None:
+    """Add the probabilities of the moves that `_retreat` has left as factors."""
+    tl.debug_barrier()
+    counts = tl.zeros((row.j[:, None] + row.j).shape, alphas.dtype.element_ty)
+    for step in range(1, row.length):
+        previous = tl.exp(load_labels(row, alphas + (step - 1) * row.num_labels, True))
+        factors = tl.maximum(load_labels(row, arrivals_at(row, alphas, step), True), 0.0)
+        counts += previous[:, None] * factors[None, :]
+    tl.store(tile_of(row, row.j[:, None]), counts)
+    tl.debug_barrier()
+    for begin in range(0, tl.where(row.length > 1, row.num_labels, 0), row.height):
+        i = begin + row.slab
+        pairs = tl.load(tile_of(row, i)) * table_slab(row, i, row.j[None, :], True)
+        real = (i < row.num_labels) & (row.j < row.num_labels)[None, :]
+        tl.atomic_add(of_transitions + i * row.num_labels + row.j, pairs, real, sem="relaxed")
+
+
+@helper
+def _backward(
+    row: Lattice, alphas: Pointer, truths: Group, gradients: Group, RESIDENT: tl.constexpr
+) -> None:
+    """Fill the row's zeroed `gradients`: the marginals, less the counts of any true labels."""
+    of_emissions, of_transitions, of_start, of_end = gradients
+    if RESIDENT:
+        held = hold_table(row, True, True), load_labels(row, row.peaks, True)
+    last = row.length - 1
+    truth = _truth(row, truths, last)
+    weights = tl.exp(load_labels(row, alphas + last * row.num_labels, True))
+    marginals, gradient = _emit(row, of_emissions, last, weights, truth)
+    store_labels(row, of_end, gradient, True)
+    for step in range(last, 0, -1):
+        previous_truth = _truth(row, truths, step - 1)
+        arrivals = load_labels(row, arrivals_at(row, alphas, step), True)
+        known = marginals, arrivals, previous_truth, truth
+        tl.debug_barrier()
+        if RESIDENT:
+            weights = _retreat(row, alphas, of_transitions, step, known, held)
+        else:
+            weights = _retreat_by_slabs(row, alphas, of_transitions, step, known)
+        truth = previous_truth
+        marginals, gradient = _emit(row, of_emissions, step - 1, weights, truth)
+    store_labels(row, of_start, gradient, True)
+    if RESIDENT:
+        _count_moves(row, alphas, of_transitions)
+
+
+@helper
+def _sum(
+    row: Lattice,
+    alphas: Pointer,
+    truths: Group,
+    values: Pointer,
+    gradients: Group,
+    need_gradients: Scalar,
+    RESIDENT: tl.constexpr,
+) -> Scalar:
+    """Write the row's value and gradients. Returns whether the value is finite."""
+    value, found = tl.where(row.sound, 0.0, float("nan")).to(tl.float64), row.length > 0
+    if found:
+        offset, found = shift_scores(row, alphas)
+        value = tl.full((), float("nan"), tl.float64)
+        if found:
+            value = forward(row, alphas, need_gradients, False, RESIDENT)
+            found = is_finite(value)
+        if truths[1] != 0:
+            value = _loss(row, alphas, truths[0]) if found else value + float("nan")
+        elif found:
+            last = load_labels(row, alphas + (row.length - 1) * row.num_labels, True)
+            value += tl.log(tl.sum(tl.exp(last), 0)).to(tl.float64) + offset
+            value = tl.where(value < INF, value, float("nan"))
+    tl.store(values + tl.program_id(0), value)
+    if need_gradients != 0:
+        own = clear_gradients(row, gradients, value)
+        if found & (value == value):
+            _backward(row, alphas, truths, own, RESIDENT)
+    return is_finite(value)
 
 
 @kernel
 def sum_rows(
     emissions: Pointer,
     transitions: Pointer,
-    reverse: Pointer,
     start: Pointer,
     end: Pointer,
     mask: Pointer,
-    labels: Pointer,
-    positions: Pointer,
-    lengths: Pointer,
-    sums: Pointer,
-    values: Pointer,
+    scratch: Pointer,
     size: Scalar,
     num_labels: Scalar,
-    shared: Scalar,
+    room: tl.int64,
+    labels: Pointer,
     has_labels: Scalar,
+    values: Pointer,
+    of_emissions: Pointer,
+    of_transitions: Pointer,
+    of_start: Pointer,
+    of_end: Pointer,
+    need_gradients: Scalar,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    IN_REGISTERS: tl.constexpr,
+    BY_POSITION: tl.constexpr,
+    RESIDENT: tl.constexpr,
 ) -> None:
-    """A program per row and direction fills `sums` (D, B, T, K) and `positions` (D, B, T).
+    """Fill `values` (B,) with the log partition, or if `has_labels` the loss, and any gradients.
 
-    The forward ones also fill `lengths` (B,) and `values` (B,), with the log partition or, if
-    `has_labels`, the loss. `reverse` is `transitions` indexed [next, previous].
+    For those, the scratch space has room for the arrivals.
     """
-    row, backward = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    own = backward.to(tl.int64) * tl.num_programs(0) + row
-    edge_stride = stride_of_edges(shared, num_labels)
-    if backward == 1:
-        transitions, start = reverse, end
-    emissions += row * size * num_labels
-    transitions += row * (size - 1) * edge_stride
-    positions += own * size
-    sums += own * size * num_labels
-    length = find_positions(mask + row * size, positions, size)
-
-    last = (length - 1).to(tl.int64)
-    if length > 0:
-        origin = backward * last
-        at_origin = sums + origin * num_labels
-        emitted = emissions + tl.load(positions + origin).to(tl.int64) * num_labels
-        for left in range(0, num_labels, SPAN):
-            j = left + tl.arange(0, SPAN)
-            real = j < num_labels
-            scores = load_scores(start + j, real) + load_scores(emitted + j, real)
-            tl.store(at_origin + j, scores, real)
-        tl.debug_barrier()
-        if length > 1:
-            chain = emissions, transitions, positions + origin, at_origin, length, num_labels
-            if IN_REGISTERS:
-                _advance_in_registers(*chain, 1 - 2 * backward, WIDTH)
-            else:
-                _advance_by_tiles(*chain, 1 - 2 * backward, edge_stride, HEIGHT, WIDTH)
-        tl.debug_barrier()
-
-    if backward == 0:
-        value = tl.full((), 0.0, tl.float64)
-        if length > 0:
-            value = _log_partition(sums + last * num_labels, end, num_labels)
-        if has_labels != 0:
-            truth = labels + row * size
-            value -= path_score(
-                emissions,
-                transitions,
-                start,
-                end,
-                truth,
-                positions,
-                length,
-                num_labels,
-                edge_stride,
-            )
-            value = as_loss(value)
-        tl.store(values + row, value)
-        tl.store(lengths + row, length)
+    chain, sizes = (emissions, transitions, start, end, mask), (size, num_labels, room)
+    row = open_row(chain, scratch, sizes, HEIGHT, WIDTH, BY_POSITION, RESIDENT)
+    truths = labels + tl.program_id(0).to(tl.int64) * size, has_labels
+    gradients = of_emissions, of_transitions, of_start, of_end
+    in_enough_digits(_sum, row, (truths, values, gradients, need_gradients), RESIDENT)

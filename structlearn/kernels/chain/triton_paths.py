@@ -1,208 +1,180 @@
-"""The Triton twin of `paths`: positions, and the scores, costs and counts of given label paths.
+"""The k best paths and samples in Triton: one forward pass, and then many ways back.
 
-A row's *steps* number its unmasked positions from 0. `positions` (T,) gives the position of each
-step, and then the masked positions, so that it lists every position once. Helpers take pointers to
-one row. `edge_stride` is the distance between two tables of transitions, and 0 if they are shared.
+The k best follow Nilsson and Goldberger (2001), "Sequentially finding the N-best list in hidden
+Markov models". A path's *detour* at a step keeps its later labels, takes the next best label there,
+and the best ones before. The next path is the best detour not yet taken. It has detours of its own
+only from that step back, so no path comes twice.
 """
 
 import triton.language as tl
 
+from structlearn.kernels.chain.triton_forward import FAR, best_label, forward, scores_before
+from structlearn.kernels.chain.triton_lattice import (
+    SPAN,
+    Lattice,
+    clear_path,
+    in_enough_digits,
+    open_row,
+    shift_scores,
+)
 from structlearn.kernels.runtime.triton_tools import (
+    INF,
     Block,
     Pointer,
     Scalar,
-    as_loss,
     helper,
+    is_finite,
     kernel,
-    only_if,
 )
 
-SPAN = tl.constexpr(128)  # how many positions or labels are handled at once outside the K² loops
+
+@helper
+def _next_best(row: Lattice, scores: Block, label: Scalar) -> tuple[Scalar, Scalar]:
+    """The label that ranks after `label`, and how much less it scores: `inf` if there is none."""
+    own = tl.max(tl.where(row.j == label, scores, -INF), 0)
+    after = (scores < own) | ((scores == own) & (row.j > label))
+    top, second = best_label(row, tl.where(after, scores, -INF))
+    return second, own - top
 
 
 @helper
-def find_positions(mask: Pointer, positions: Pointer, size: Scalar) -> Scalar:
-    """Fill `positions` from `mask`, and return the number of steps."""
-    length = 0
-    for begin in range(0, size, SPAN):
-        t = begin + tl.arange(0, SPAN)
-        live = (tl.load(mask + t, t < size, 0) != 0).to(tl.int32)
-        before = length + tl.cumsum(live, 0) - live
-        tl.store(positions + tl.where(live == 1, before, size - 1 - (t - before)), t, t < size)
-        length += tl.sum(live, 0)
-    tl.debug_barrier()
-    return length
+def _best_detour(detours: Pointer, count: Scalar) -> tuple[Scalar, Scalar]:
+    """The highest of `count` scores, and its index."""
+    score, index = tl.full((), -INF, detours.dtype.element_ty), tl.full((), 0, tl.int64)
+    for begin in range(0, count, SPAN):
+        n = begin + tl.arange(0, SPAN)
+        top, at = tl.max(tl.load(detours + n, n < count, -INF), 0, return_indices=True)
+        score, index = tl.maximum(score, top), tl.where(top > score, begin + at, index)
+    return score, index
 
 
 @helper
-def stride_of_edges(shared: Scalar, num_labels: Scalar) -> Scalar:
-    """The `edge_stride`, as int64."""
-    return (1 - shared).to(tl.int64) * num_labels * num_labels
-
-
-@helper
-def in_range(labels: Block, num_labels: Scalar) -> Block:
-    """Whether each of `labels` is a label."""
-    return (labels >= 0) & (labels < num_labels)
-
-
-@helper
-def label_costs(
-    costs: Pointer, has_table: Scalar, truth: Block, guess: Block, used: Block, num_labels: Scalar
-) -> Block:
-    """The float64 cost of `guess` for `truth`: from `costs` (K, K) if `has_table`, else 0 or 1."""
-    listed = tl.load(costs + truth * num_labels + guess, only_if(has_table, used), 0.0)
-    wrong = used & (truth != guess)
-    return tl.where(has_table != 0, listed.to(tl.float64), wrong.to(tl.float64))
-
-
-@helper
-def labels_at(
-    path: Pointer, positions: Pointer, steps: Block, length: Scalar
-) -> tuple[Block, Block, Block]:
-    """The positions of `steps`, their labels, and the labels before those; 0 where none is."""
-    live = steps < length
-    linked = live & (steps > 0)
-    t = tl.load(positions + steps, live, 0).to(tl.int64)
-    before = tl.load(path + tl.load(positions + steps - 1, linked, 0), linked, 0)
-    return t, tl.load(path + t, live, 0), before
-
-
-@helper
-def path_score(
-    emissions: Pointer,
-    transitions: Pointer,
-    start: Pointer,
-    end: Pointer,
-    path: Pointer,
-    positions: Pointer,
-    length: Scalar,
-    num_labels: Scalar,
-    edge_stride: Scalar,
+def _rank(
+    row: Lattice,
+    alphas: Pointer,
+    paths: Pointer,
+    scores: Pointer,
+    k: Scalar,
+    RESIDENT: tl.constexpr,
 ) -> Scalar:
-    """The float64 score of `path` (T,), or NaN if a label of it is out of range."""
-    total = tl.zeros((SPAN,), tl.float64)
-    for begin in range(0, length, SPAN):
-        steps = begin + tl.arange(0, SPAN)
-        t, label, before = labels_at(path, positions, steps, length)
-        sound = in_range(label, num_labels) & in_range(before, num_labels)
-        used = sound & (steps < length)
-        edge = transitions + (t - 1) * edge_stride + before * num_labels + label
-        total += tl.load(emissions + t * num_labels + label, used, 0.0).to(tl.float64)
-        total += tl.load(edge, used & (steps > 0), 0.0).to(tl.float64)
-        total += tl.load(start + label, used & (steps == 0), 0.0).to(tl.float64)
-        total += tl.load(end + label, used & (steps == length - 1), 0.0).to(tl.float64)
-        total = tl.where(sound, total, float("nan"))
-    return tl.sum(total, 0)
-
-
-@helper
-def _path_cost(
-    costs: Pointer,
-    has_table: Scalar,
-    truth: Pointer,
-    guess: Pointer,
-    positions: Pointer,
-    length: Scalar,
-    num_labels: Scalar,
-) -> Scalar:
-    """The summed cost of the positions where both paths hold a label."""
-    total = tl.zeros((SPAN,), tl.float64)
-    for begin in range(0, length, SPAN):
-        steps = begin + tl.arange(0, SPAN)
-        t = tl.load(positions + steps, steps < length, 0)
-        right, label = tl.load(truth + t), tl.load(guess + t)
-        used = (steps < length) & in_range(right, num_labels) & in_range(label, num_labels)
-        total += label_costs(costs, has_table, right, label, used, num_labels)
-    return tl.sum(total, 0)
-
-
-@helper
-def _add_counts(
-    of_emissions: Pointer,
-    of_transitions: Pointer,
-    of_start: Pointer,
-    of_end: Pointer,
-    path: Pointer,
-    positions: Pointer,
-    length: Scalar,
-    num_labels: Scalar,
-    edge_stride: Scalar,
-    SIGN: tl.constexpr,
-) -> None:
-    """Add `SIGN` for each use of a score. Sums of whole numbers are the same in any order."""
-    signs = tl.full((SPAN,), SIGN, of_emissions.dtype.element_ty)
-    for begin in range(0, length, SPAN):
-        steps = begin + tl.arange(0, SPAN)
-        t, label, before = labels_at(path, positions, steps, length)
-        live = steps < length
-        edge = of_transitions + (t - 1) * edge_stride + before * num_labels + label
-        tl.atomic_add(of_emissions + t * num_labels + label, signs, live, sem="relaxed")
-        tl.atomic_add(edge, signs, live & (steps > 0), sem="relaxed")
-        tl.atomic_add(of_start + label, signs, steps == 0, sem="relaxed")
-        tl.atomic_add(of_end + label, signs, steps == length - 1, sem="relaxed")
+    """Write the k best paths, and their scores less the best. Returns whether all are near it."""
+    total = tl.where(row.sound, 0.0, float("nan")).to(tl.float64)
+    if row.length > 0:
+        _, sound = shift_scores(row, alphas)
+        total = forward(row, alphas, False, True, RESIDENT) if sound else total + float("nan")
+    score = tl.where(is_finite(total), 0.0, total).to(alphas.dtype.element_ty)
+    detours = alphas + row.size * row.num_labels  # (k, length): their scores
+    length, rows = row.length.to(tl.int64), tl.num_programs(0).to(tl.int64)
+    parent, turn, near = paths, length, total == total
+    for rank in range(k):
+        path = clear_path(row, paths, rank)
+        tl.store(scores + rank * rows + tl.program_id(0), score)
+        near &= score > -FAR
+        tl.debug_barrier()
+        if is_finite(score):
+            label = 0
+            for step in range(row.length - 1, -1, -1):
+                t, options = tl.load(row.positions + step), scores_before(row, alphas, step, label)
+                if step < turn:
+                    label = best_label(row, options)[1]
+                else:
+                    label = tl.load(parent + t).to(tl.int32)
+                    if step == turn:
+                        label = _next_best(row, options, label)[0]
+                detour = score - _next_best(row, options, label)[1]
+                tl.store(detours + rank * length + step, tl.where(step <= turn, detour, -INF))
+                tl.store(path + t, label)
+            tl.debug_barrier()
+            score, index = _best_detour(detours, (rank + 1) * length)
+            tl.debug_barrier()
+            if score > -INF:
+                tl.store(detours + index, -INF)
+                parent = paths + (index // length * rows + tl.program_id(0)) * row.size
+                turn = index % length
+    return near
 
 
 @kernel
-def margin_rows(
+def rank_rows(
     emissions: Pointer,
     transitions: Pointer,
     start: Pointer,
     end: Pointer,
-    labels: Pointer,
-    rivals: Pointer,
-    costs: Pointer,
-    positions: Pointer,
-    lengths: Pointer,
-    values: Pointer,
-    of_emissions: Pointer,
-    of_transitions: Pointer,
-    of_start: Pointer,
-    of_end: Pointer,
+    mask: Pointer,
+    scratch: Pointer,
     size: Scalar,
     num_labels: Scalar,
-    shared: Scalar,
-    has_table: Scalar,
-    normalize: Scalar,
-    with_cost: Scalar,
-    need_gradients: Scalar,
+    room: tl.int64,
+    paths: Pointer,
+    scores: Pointer,
+    k: Scalar,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BY_POSITION: tl.constexpr,
+    RESIDENT: tl.constexpr,
 ) -> None:
-    """A program per row: how far `rivals` leads `labels`, and that lead's gradients.
+    """Fill `paths` (k, B, T) and `scores` (k, B). The scratch space has room for (k, T) more."""
+    chain, sizes = (emissions, transitions, start, end, mask), (size, num_labels, room)
+    row = open_row(chain, scratch, sizes, HEIGHT, WIDTH, BY_POSITION, RESIDENT)
+    in_enough_digits(_rank, row, (paths, scores, k), RESIDENT)
 
-    The gradients must be zero on entry.
-    """
-    row = tl.program_id(0).to(tl.int64)
-    edge_stride = stride_of_edges(shared, num_labels)
-    emissions += row * size * num_labels
-    transitions += row * (size - 1) * edge_stride
-    labels += row * size
-    rivals += row * size
-    positions += row * size
-    length = tl.load(lengths + row)
 
-    lead = path_score(
-        emissions, transitions, start, end, rivals, positions, length, num_labels, edge_stride
-    ) - path_score(
-        emissions, transitions, start, end, labels, positions, length, num_labels, edge_stride
-    )
-    if with_cost != 0:
-        cost = _path_cost(costs, has_table, labels, rivals, positions, length, num_labels)
-        lead += cost / tl.maximum(length * normalize, 1).to(tl.float64)
-    loss = as_loss(lead)
-    tl.store(values + row, loss)
+@helper
+def _draw(row: Lattice, scores: Block, uniforms: Block) -> Block:
+    """For each vector of `scores`, the label at which its distribution passes its uniform."""
+    weights = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
+    passed = tl.cumsum(weights, 1) > uniforms * tl.sum(weights, 1, keep_dims=True)
+    last = tl.max(tl.where(weights > 0, row.j, 0), 1, keep_dims=True)
+    return tl.min(tl.where(passed & (weights > 0), row.j, last), 1, keep_dims=True)
 
-    if need_gradients != 0:
-        of_emissions += row * size * num_labels
-        of_transitions += row * tl.where(shared != 0, 1, size - 1) * num_labels * num_labels
-        of_start += row * num_labels
-        of_end += row * num_labels
-        if loss == loss:
-            gradients = of_emissions, of_transitions, of_start, of_end
-            _add_counts(*gradients, rivals, positions, length, num_labels, edge_stride, 1)
-            _add_counts(*gradients, labels, positions, length, num_labels, edge_stride, -1)
-        else:
-            for step in range(length):
-                t = tl.load(positions + step).to(tl.int64)
-                for left in range(0, num_labels, SPAN):
-                    j = left + tl.arange(0, SPAN)
-                    tl.store(of_emissions + t * num_labels + j, float("nan"), j < num_labels)
+
+@helper
+def _sample(
+    row: Lattice,
+    alphas: Pointer,
+    paths: Pointer,
+    uniforms: Pointer,
+    count: Scalar,
+    RESIDENT: tl.constexpr,
+) -> Scalar:
+    """Write the samples, a slab at a time, if there is any path. Returns whether there is."""
+    _, found = shift_scores(row, alphas)
+    if found:
+        found = is_finite(forward(row, alphas, False, False, RESIDENT))
+    for begin in range(0, tl.where(found, count, 0), row.height):
+        n, labels = begin + row.slab, tl.zeros_like(row.slab)
+        first = (n.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * row.size
+        for step in range(row.length - 1, -1, -1):
+            at = first + tl.load(row.positions + step)
+            scores = scores_before(row, alphas, step, labels)
+            labels = _draw(row, scores, tl.load(uniforms + at, n < count, 0.0))
+            tl.store(paths + at, labels, n < count)
+    return found
+
+
+@kernel
+def sample_rows(
+    emissions: Pointer,
+    transitions: Pointer,
+    start: Pointer,
+    end: Pointer,
+    mask: Pointer,
+    scratch: Pointer,
+    size: Scalar,
+    num_labels: Scalar,
+    room: tl.int64,
+    paths: Pointer,
+    uniforms: Pointer,
+    count: Scalar,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BY_POSITION: tl.constexpr,
+    RESIDENT: tl.constexpr,
+) -> None:
+    """Fill `paths` (count, B, T) by forward filtering and backward sampling."""
+    chain, sizes = (emissions, transitions, start, end, mask), (size, num_labels, room)
+    row = open_row(chain, scratch, sizes, HEIGHT, WIDTH, BY_POSITION, RESIDENT)
+    for n in range(count):
+        clear_path(row, paths, n)
+    if row.length > 0:
+        in_enough_digits(_sample, row, (paths, uniforms, count), RESIDENT)

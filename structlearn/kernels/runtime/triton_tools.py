@@ -1,13 +1,14 @@
 """What the Triton kernels share: how they are declared and launched, and sums of log scores.
 
-Scores are added and compared in float64, so a small loss does not cancel. Only exponentials and
-logarithms, which float64 makes slow, are taken in the scores' own dtype.
+Inner loops work in the scores' own dtype, since most cards run float64 at 1/32 of the speed or
+less. Totals are float64.
 
 The threads of a program run apart. Whatever a program stores and then loads or stores again has a
 `tl.debug_barrier()` in between, and what one program stores for another waits for the next launch.
 """
 
 import inspect
+import re
 import warnings
 from collections.abc import Callable
 from math import inf
@@ -24,12 +25,17 @@ from structlearn.kernels.backends import CompileError, is_interpreting
 Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
+Group: TypeAlias = tl.tuple
 
 INF = tl.constexpr(inf)
 PAD = tl.constexpr(padding.PAD)
 
 # Triton chooses between its compiler and its interpreter when a function is declared.
 _COMPILES = isinstance(tl.sum, triton.JITFunction) or not is_interpreting()
+# Without `maxnreg`, ptxas may spill a register to fit more programs on the card.
+_OPTIONS = {"num_stages": 1, "maxnreg": 255, "enable_fp_fusion": False}
+# What the driver reports of a run, as opposed to its refusal of the code that was built for it.
+_PASSING = re.compile(r"out of memory|(Triton Error \[CUDA\]|CUDA error)(?!.*(image|toolchain))")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -59,13 +65,25 @@ def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **constants: in
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             program[grid](*arguments, **constants)
         return
+    constants = _OPTIONS | constants
+    with torch.cuda.device(arguments[0].get_device()):
+        try:
+            program[grid](*arguments, **constants)
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:  # Triton's compiler, ptxas and the C compiler all differ
+            if _PASSING.search(str(error)) or _builds(program, grid, arguments, constants):
+                raise
+            raise CompileError(f"Triton cannot build {program.__name__} here: {error}") from error
+
+
+def _builds(program: Any, grid: Any, arguments: Any, constants: dict[str, int]) -> bool:
+    """Whether the kernel compiles and loads. This does not run it."""
     try:
-        with torch.cuda.device(arguments[0].get_device()):
-            program[grid](*arguments, num_stages=1, enable_fp_fusion=False, **constants)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Triton's compiler, ptxas, the C compiler and the driver all differ
-        raise CompileError(f"Triton cannot build {program.__name__} here: {error}") from error
+        program.warmup(*arguments, grid=grid, **constants)[grid]
+    except Exception as error:
+        return _PASSING.search(str(error)) is not None
+    return True
 
 
 def tiles(size: int, tile: int) -> int:
@@ -74,9 +92,15 @@ def tiles(size: int, tile: int) -> int:
 
 
 @helper
-def only_if(flag: Scalar, mask: Block) -> Block:
-    """`mask & (flag != 0)`, a form that Triton's interpreter refuses as the mask of a load."""
-    return mask.to(tl.int32) * flag != 0
+def both(flag: Block, mask: Block) -> Block:
+    """`(flag != 0) & mask`, a form that Triton's interpreter gets wrong for a scalar `flag`."""
+    return tl.where(flag != 0, mask, False)
+
+
+@helper
+def any_of(flags: Block) -> Scalar:
+    """Whether any of `flags` is set."""
+    return tl.max(flags.to(tl.int32), 0 if len(flags.shape) == 1 else None) != 0
 
 
 @helper
@@ -92,37 +116,24 @@ def as_loss(difference: Scalar) -> Scalar:
 
 
 @helper
-def load_scores(pointers: Block, present: Block) -> Block:
-    """Scores as float64, and `-inf` where they are not `present`."""
-    return tl.load(pointers, present, -INF).to(tl.float64)
-
-
-@helper
 def shift_for(top: Block) -> Block:
     """What to take from scores whose largest is `top`, so that `-inf` makes no NaN."""
     return tl.where(top == -INF, 0.0, top)
 
 
 @helper
-def exp(exponents: Block, dtype: tl.constexpr) -> Block:
-    """Float64 to float64, with the relative error of `dtype`. It is exactly 1 at 0."""
-    return tl.exp(exponents.to(dtype)).to(tl.float64)
+def log_of_sum(large: Block, small: Block) -> Block:
+    """log(large + small), which keeps the digits of `small` where `large` is 1."""
+    total = large + small
+    return tl.log(total) + (small - (total - large)) / total
 
 
 @helper
-def log(total: Block, dtype: tl.constexpr) -> Block:
-    """Float64 to float64, with the relative error of `dtype` even where `total` is next to 1."""
-    rounded = total.to(dtype)
-    lost = (total - rounded.to(tl.float64)).to(dtype)
-    return (tl.log(rounded) + lost / tl.maximum(rounded, 1.0)).to(tl.float64)
-
-
-@helper
-def add_terms(top: Block, total: Block, scores: Block, dtype: tl.constexpr) -> tuple[Block, Block]:
+def add_terms(top: Block, total: Block, scores: Block) -> tuple[Block, Block]:
     """Add exp(scores), along axis 0, to a sum that is kept as exp(top) · total.
 
     An empty sum is (-inf, 0). A score of NaN or `+inf` makes the total NaN.
     """
     higher = tl.maximum(top, tl.max(scores, 0))
     shift = shift_for(higher)
-    return higher, total * exp(top - shift, dtype) + tl.sum(exp(scores - shift, dtype), 0)
+    return higher, total * tl.exp(top - shift) + tl.sum(tl.exp(scores - shift), 0)
