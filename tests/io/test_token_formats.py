@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -65,6 +66,8 @@ FORMS = {
     "an id of another name": "utt,word,tag\n" + lines("u{s},{w},{l}", between=""),
     "documents and sentences": "doc_id,sent_id,word,tag\n" + lines("{s},1,{w},{l}", between=""),
     "the text beside each word": "text,token,tag\n" + lines("the {s} of it,{w},{l}"),
+    "an unknown name for the words": "id,char,label\n" + lines("{n},{w},{l}"),
+    "rows under an unknown name": "review,ner_tags\n" + rows("{w},{l}"),
     "token and class": "token,class\n" + lines("{w},{l}"),
     "quoted tabs": lines('"{w}"\t"{l}"'),
     "quoted spaces under a header": '"word" "tag"\n' + lines('"{w}" "{l}"'),
@@ -113,6 +116,7 @@ def test_a_file_to_be_tagged_gives_the_same_words(write, form):
         ("# 1\tN\n2\tN\n", [["# 1", "2"]], [["N", "N"]]),
         ("Der\tART\nText\tNE\nUlm\tNE\n", [["Der", "Text", "Ulm"]], [["ART", "NE", "NE"]]),
         ("9 a X\n4 b Y\n7 c X\n1 d Y\n", [["9", "4", "7", "1"]], [["X", "Y", "X", "Y"]]),
+        ("1 a X\n\n1 b X\n\n1 c X\n2 d X\n", [["a"], ["b"], ["c", "d"]], [["X"], ["X"], ["X"] * 2]),
         ("word,tag,class\na,X,1\n", [["a"]], [["X"]]),
         ("Hà Nội\tN p\nđi ra\tV p\n", [["Hà Nội", "đi ra"]], [["N p", "V p"]]),
         ("1/2/NUM //SYM cup/N\n", [["1/2", "/", "cup"]], [["NUM", "SYM", "N"]]),
@@ -152,7 +156,7 @@ def test_an_option_settles_it(write, content, options):
     ("content", "message"),
     [
         (lines("{l}\tw[0]={w}\tlen=3"), "CRFsuite.*--format"),
-        (lines("{l}\tw={w}\tlen=3\tcap=1"), "CRFsuite"),
+        (lines("{l}\tw={w}\tlen=3"), "CRFsuite"),
         (lines("{n} qid:{s} 4:1"), "SVM-HMM"),
         ("#FORMAT=WebAnno TSV 3.3\n\n" + lines("{s}-{n}\t0-1\t{w}\t_"), "WebAnno.*CoNLL 2002"),
         ("T1\tPER 0 8\tAna Lima\n", "brat"),
@@ -179,6 +183,8 @@ def test_an_option_settles_it(write, content, options):
         ),
         (FORMS["doccano"] + '{"text": "a"}', ':3: this line has no key "label"'),
         ("text,label\nit was good,pos\nit was bad,neg\n", ":2: .*has 3 items, but .* has 1"),
+        ("sent_id,tag\n1,X\n1,Y\n", "no column holds words.*--word"),
+        (FORMS["rows of lists"] + "[’a’],['O']\n", ":4: column 1 .* holds lists, but here"),
         ("tokens,tags\n['a' ... 'z'],['O' ... 'O']\n", ":2: .*must list strings"),
         (FORMS["word/TAG"] * 2 + "a/O b\n", ":7: expected word/TAG, found 'b'"),
         (FORMS["CoNLL-U Plus"] + "\n# global.columns = ID A:NE FORM\n", "the columns change"),
@@ -201,8 +207,11 @@ def test_a_refusal_names_the_cause(write, content, message):
         (lines("{n}\t{w}\t{l}\tme"), "for the entities give --label 3"),
         ("a\tX\tme\nb\tY\tme\n" * 6, "hardly change"),
         (json_lines({"tokens": ["a", "b"], "ner_tags": [0, 3]}), "--label-names"),
+        ("a\tB-LOC\nb\tB-loc\n", "'B-LOC' and 'B-loc' count as two"),
+        ("it was good\tpos\nit was bad\tneg\n", "most words hold spaces"),
+        ("7,a,X\n7,b,X\n\n7,c,X\n8,d,X\n8,e,X\n9,f,X\n", "one sentence id: 1, the first on line 3"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_what_looks_wrong_gets_a_warning(write, content, message):
     with pytest.warns(DataWarning, match=message):
@@ -254,6 +263,17 @@ def test_a_label_that_would_not_stay_one_cell_is_refused(write, content, label):
         file.render(sentence, [label] * len(sentence.rows), file.layout.output_column(None, None))
 
 
+def test_a_late_lines_own_spans_are_kept(write):
+    path = write(
+        json_lines(*[{"text": "a", "label": []}] * 300, {"text": "a", "label": [[0, 1, "X"]]})
+    )
+    file = TokenFile(path, known_labels={"O", "B-Y"})
+    column = file.layout.output_column(None, None)
+    first, *_, last = (json.loads(file.render(s, ["B-Y"], column)) for s in file)
+    assert first == {"text": "a", "label": [[0, 1, "Y"]]}
+    assert last == {"text": "a", "label": [[0, 1, "X"]], "predicted": [[0, 1, "Y"]]}
+
+
 AWKWARD = [
     *"\"',;|/_#[]{}\\=-.1",
     "#a",
@@ -285,9 +305,9 @@ def random_sentences(seed):
     return words, list(map(labels, sizes)), list(map(labels, sizes))
 
 
-@pytest.mark.filterwarnings("ignore::structlearn.errors.DataWarning")
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_format_is_read_written_and_read_back(write, name):
+    warnings.simplefilter("ignore", DataWarning)
     format, writer = WRITERS[name]
     for seed in range(60):
         words, labels, others = random_sentences(seed)
@@ -299,9 +319,9 @@ def test_every_format_is_read_written_and_read_back(write, name):
         assert read_tagged(write("".join(texts))) == (words, others), seed
 
 
-@pytest.mark.filterwarnings("ignore::structlearn.errors.DataWarning")
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_damaged_file_is_read_or_gives_our_error(write, name):
+    warnings.simplefilter("ignore", DataWarning)
     generator = random.Random(0)
     for seed in range(60):
         content = WRITERS[name][1](*random_sentences(seed)[:2])

@@ -69,6 +69,15 @@ def _json_spans(words, labels):
     return "".join(lines)
 
 
+def doccano(words, labels):
+    """The same without the tokens, which the reader must then find."""
+    lines = []
+    for record in map(json.loads, _json_spans(words, labels).splitlines()):
+        spans = [[span["start"], span["end"], span["label"]] for span in record["spans"]]
+        lines.append(json.dumps({"text": record["text"], "label": spans}) + "\n")
+    return "".join(lines)
+
+
 WRITERS = {  # a name: the format, and what writes it
     "tabs": ("columns", _blocks(lambda _, word, label: f"{word}\t{label}")),
     "quoted tabs": (

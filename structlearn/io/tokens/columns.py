@@ -2,12 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Self
 
 from structlearn.io.tokens.cells import CSV_SEPARATORS, Dialect, dialect_of, separator_in
-from structlearn.io.tokens.layout import PREDICTED, Sample, Sentence, labels_named, most, word_named
+from structlearn.io.tokens.layout import (
+    PLAINLY_LABELS,
+    PREDICTED,
+    Lines,
+    Sample,
+    Sentence,
+    labels_named,
+    most,
+    word_named,
+)
 from structlearn.io.tokens.table import Table, data_lines, looks_like_a_comment
 from structlearn.labels.schemes import detect_scheme
 
@@ -26,7 +35,7 @@ class Columns(Table):
 
     format = "columns"
     counter: int | None = None  # the column that numbers the words
-    has_blank_lines = True
+    _counter_marks_sentences = _ids_mark_sentences = False  # rather than blank lines
 
     @classmethod
     def detect(cls, sample: Sample, certain: bool) -> Self:
@@ -40,7 +49,6 @@ class Columns(Table):
             for is_blank, block in groupby(lines, layout.is_blank)
             if not is_blank
         ]
-        layout.has_blank_lines = len(blocks) > 1
         layout._find_ids(blocks, sample)
         if not (layout.names or layout.starts_with_id) and _has_labels_first(blocks, sample):
             layout.label_column, layout.word_column = 0, 1
@@ -55,7 +63,7 @@ class Columns(Table):
             names = [s.strip().lower() for s in Dialect(separator, True).split(line)]
             while len(names) > 1 and not names[-1]:
                 names.pop()
-            if looks_like_a_comment(line) or not _is_header(names, separator, sample):
+            if looks_like_a_comment(line) or not _is_header(names, separator, sample, place == 0):
                 continue
             below = [s for _, s in filled[place + 1 :] if not looks_like_a_comment(s)]
             dialect = dialect_of(separator, [line] if '"' in line else below)
@@ -66,10 +74,20 @@ class Columns(Table):
                 continue  # a sentence may hold "word" and "label" too
             if len(names) == 2 and layout.split(line)[-1] in {row[-1] for row in rows}:
                 continue  # the word "Text" may have the label NE
-            groups = [c for c, name in enumerate(names) if _GROUP_NAME.fullmatch(name)]
-            layout.sentence_columns = tuple(c for c in groups if c != layout.word_column)
+            layout._read_names(sample)
             return layout
         return None
+
+    def _read_names(self, sample: Sample) -> None:
+        """Find the columns of sentence ids, and the words if their name is not a usual one."""
+        named = list(enumerate(self.names))
+        self.sentence_columns = tuple(c for c, name in named if _GROUP_NAME.fullmatch(name))
+        if word_named(self.names) in (None, *self.sentence_columns):
+            free = [column for column, name in named if name and not _is_not_words(name)]
+            if not (free or sample.names):
+                problem = f"no column holds words: the header names {', '.join(self.names)}"
+                raise self.error(f"{problem}. Choose one with --word", self.header_line)
+            self.word_column = next(iter(free), 0)
 
     @classmethod
     def _without_header(cls, sample: Sample) -> Self:
@@ -82,18 +100,23 @@ class Columns(Table):
 
     def _find_ids(self, blocks: Sequence[Rows], sample: Sample) -> None:
         """Pass over the first columns that number words or sentences, and see what they mark."""
-        is_named = word_named(self.names) is not None
         needed = 2 if sample.labels is None else 1
-        for column in range(self.word_column if is_named else self.width - needed):
+        groups = set(self.sentence_columns)
+        for column in range(self.word_column if self.names else self.width - needed):
             cells = [[row[column] for row in block] for block in blocks]
-            if _counts_up([cell for block in cells for cell in block]):
+            steps = [step for block in cells for step in pairwise(block)]
+            if column not in groups and _counts_up(cells):
                 self.counter = column
+                restarts = sum(after in ("0", "1") and before != "0" for before, after in steps)
+                self._counter_marks_sentences = restarts >= len(blocks)
             elif not _are_ids(cells):
                 break
-            elif not self.has_blank_lines and most((a == b for a, b in pairwise(cells[0])), 0.25):
-                self.sentence_columns = tuple(sorted({*self.sentence_columns, column}))
+            elif most((a == b for a, b in steps), 0.25) and _changes(blocks, [column]):
+                groups.add(column)
             self.starts_with_id = True
-            self.word_column = self.word_column if is_named else column + 1
+            self.word_column = self.word_column if self.names else column + 1
+        self.sentence_columns = tuple(sorted(groups))
+        self._ids_mark_sentences = _changes(blocks, self.sentence_columns)
 
     def is_word(self, fields: list[str], sentence: Sentence, number: int) -> bool:
         is_range = self.counter is not None and _RANGE.fullmatch(fields[self.counter])
@@ -101,22 +124,44 @@ class Columns(Table):
 
     @property
     def has_other_breaks(self) -> bool:
-        return super().has_other_breaks or not (self.counter is None or self.has_blank_lines)
+        return super().has_other_breaks or self._counter_marks_sentences
 
     def starts_sentence(self, fields: list[str], sentence: Sentence) -> bool:
         if self.counter is None or self.sentence_columns:
             return super().starts_sentence(fields, sentence)
         return fields[self.counter] == sentence.rows[0][self.counter]
 
+    def sentences(self, lines: Lines) -> Iterator[Sentence]:
+        previous = None
+        for sentence in super().sentences(lines):
+            if self._ids_mark_sentences and sentence.rows:
+                if previous and not self.starts_sentence(sentence.rows[0], previous):
+                    self.note(
+                        "blank lines that part words of one sentence id", sentence.first_line - 1
+                    )
+                previous = sentence
+            yield sentence
 
-def _is_header(names: Sequence[str], separator: str, sample: Sample) -> bool:
+
+def _changes(blocks: Sequence[Rows], columns: Sequence[int]) -> bool:
+    """Whether new values in these columns end sentences at least as often as blank lines do."""
+    ids = [[[row[c] for c in columns] for row in block] for block in blocks]
+    changes = sum(a != b for block in ids for a, b in pairwise(block))
+    return bool(columns) and changes >= len(blocks) - 1
+
+
+def _is_header(names: Sequence[str], separator: str, sample: Sample, is_first: bool) -> bool:
     if len(names) < 2 or sample.is_named_by(names):
         return len(names) > 1
     word = word_named(names)
-    if word is None or names[word].startswith("sentence"):
-        return False
-    others = separator != " " and any(_GROUP_NAME.fullmatch(s) or s in _OTHER_NAMES for s in names)
+    if word is None or names[word] == "sentence":
+        return is_first and separator != " " and any(map(PLAINLY_LABELS.fullmatch, names))
+    others = separator != " " and any(map(_is_not_words, names))
     return others or bool(labels_named(names))
+
+
+def _is_not_words(name: str) -> bool:
+    return bool(_GROUP_NAME.fullmatch(name) or name in _OTHER_NAMES or labels_named([name]))
 
 
 def _separator(lines: Sequence[str]) -> str:
@@ -134,15 +179,18 @@ def _separator(lines: Sequence[str]) -> str:
     return " "
 
 
-def _counts_up(cells: Sequence[str]) -> bool:
+def _counts_up(blocks: Sequence[Sequence[str]]) -> bool:
     """Whether the cells number the words of each sentence, or of the file."""
-    numbers = [int(cell) for cell in cells if _NUMBER.fullmatch(cell)]
-    steps = [after == before + 1 for before, after in pairwise(numbers)]
-    restarts = [
-        after <= 1 and not before == after == third
-        for before, after, third in zip(numbers, numbers[1:], [*numbers[2:], None], strict=False)
-    ]
-    return len(numbers) > len(cells) / 2 and any(steps) and most(map(max, steps, restarts), 0.9)
+    numbers = [[int(cell) for cell in block if _NUMBER.fullmatch(cell)] for block in blocks]
+    steps = [step for block in numbers for step in pairwise(block)]
+    rises = sum(after == before + 1 for before, after in steps)
+    restarts = sum(after <= 1 and after < before for before, after in steps)
+    repeats = sum(after == before <= 1 for before, after in steps)  # sentences of one word
+    return (
+        2 * sum(map(len, numbers)) > sum(map(len, blocks))
+        and rises > repeats
+        and rises + restarts + repeats > 0.9 * len(steps)
+    )
 
 
 def _are_ids(blocks: Sequence[Sequence[str]]) -> bool:

@@ -1,7 +1,8 @@
 """Signs that a file was read without an error, but not as its author meant."""
 
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice, pairwise
 
 from structlearn.io.tokens.columns import Columns
@@ -28,6 +29,10 @@ def doubts(layout: Layout, words: Cells, labels: Cells) -> Iterator[str]:
         yield f"nearly every word has a label of its own. {_CHOOSE}"
     elif isinstance(layout, Columns) and total >= _ENOUGH_WORDS:
         yield from _of_columns(layout, words, labels, counts)
+    if twins := _spelled_twice(counts):
+        yield f"the labels {twins[0]!r} and {twins[1]!r} count as two; is one misspelled?"
+    if most(word.count(" ") > 1 for word in islice(chain.from_iterable(words), 1000)):
+        yield f"most words hold spaces, as whole sentences do. {_CHOOSE}"
     if len(words) >= _ENOUGH_SENTENCES and total == len(words):
         yield "every sentence has one word. Is there a blank line after each word?"
     if isinstance(layout, Columns) and total > _LONG_SENTENCE * len(words):
@@ -35,6 +40,16 @@ def doubts(layout: Layout, words: Cells, labels: Cells) -> Iterator[str]:
             f"a sentence has {total // len(words):,} words on average. End each with a blank line, "
             "or name the column that tells them apart with --sentence"
         )
+
+
+def _spelled_twice(labels: Collection[str]) -> tuple[str, str] | None:
+    """Two labels that differ only in letter case, Unicode form, or a space or full stop around."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        key = unicodedata.normalize("NFKC", label).casefold().strip(" .")
+        if key and seen.setdefault(key, label) != label:
+            return seen[key], label
+    return None
 
 
 def _of_columns(

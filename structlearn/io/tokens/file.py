@@ -85,7 +85,8 @@ class TokenFile:
 
     def tagged(self, column: int | None, *more: int) -> tuple[list[list[str]], ...]:
         """The words of every sentence, its labels from `column` or the default, and `more`."""
-        layout, first = self.layout, []
+        layout = self.layout
+        first: list[Sentence] = []
         layout.label_column = layout.label_column if column is None else column
         columns = [layout.word_column, layout.label_column, *more]
         table: list[list[list[str]]] = [[] for _ in columns]

@@ -15,25 +15,35 @@ from structlearn.io.tokens.text import Text, WordTag
 _LAYOUTS = (ConlluPlus, JsonTokens, JsonSpans, Conllu, SentenceRows, WordTag, Text, Columns)
 FORMATS = ("auto", *(layout.format for layout in _LAYOUTS))
 
-_AS_COLUMNS = "a word and its label a line"
 _FEATURE = r"[ \t][^\s=]+=\S+"
-_UNREAD = {  # a mark at the start of a file: what it is, and what to do
-    r"#FORMAT=WebAnno|# de\.tudarmstadt|# webanno": ("WebAnno TSV", "Export it as CoNLL 2002"),
-    r"T\d+\t\S+ \d+ \d+[\t;]": (
-        "a brat annotation file",
-        "Write it as JSON Lines of text and spans",
+_UNREAD = [  # what a file is, what to do about it, and the marks that it may start with
+    (
+        "WebAnno TSV",
+        "Export it as CoNLL 2002",
+        [r"#FORMAT=WebAnno", r"# (de\.tudarmstadt|webanno)\."],
     ),
-    r"<\?xml |<!DOCTYPE ": ("XML", f"Write it as {_AS_COLUMNS}"),
-    r"\(\s*\(?[A-Z]+\s+\([A-Z]": ("bracketed trees", f"Write the leaves as {_AS_COLUMNS}"),
-    r"""(\[\s*\{|\{[ \t]*\n)\s*"[^"\n]+"\s*:|\[\s*\[\s*\[?"\S|\["[^\n]*"\s*,\s*\{"\w+":""": (
+    ("brat's standoff", "Write it as JSON Lines of text and spans", [r"T\d+\t\S+ \d+ \d+[\t;]"]),
+    ("XML", "Write a word and its label a line", [r"<\?xml ", "<!DOCTYPE "]),
+    ("a file of trees", "Write a leaf and its label a line", [r"\(\s*\(?[A-Z]+\s+\([A-Z]"]),
+    (
         "JSON, but not JSON Lines",
         "Write one object a line, with tokens and tags or with text and spans",
+        [
+            r'(\[\s*\{|\{[ \t]*\n)\s*"[^"\n]+"\s*:',  # an array of objects, or an indented object
+            r'\[\s*\[\s*\[?"\S',  # arrays of arrays
+            r'\[".*",\s*\{"\w+":',  # spaCy's pairs of a text and its entities
+        ],
     ),
-    rf"\S+[ \t](qid:\d|[^\n]*(?<=[ \t])(__BOS__|\w+\[-?\d\]=))|(\S+({_FEATURE}){{3,}}\s*\n){{3}}": (
+    (
         "a file of CRFsuite's or SVM-HMM's features",
-        f"Write it as {_AS_COLUMNS}, or give the features to Tagger.fit as dicts",
+        "Write a word and its label a line, or give the features to Tagger.fit as dicts",
+        [
+            r"\S+[ \t]qid:\d",
+            r".*[ \t](__BOS__|\w+\[-?\d\]=)",
+            rf"(([A-Z$]+|[BI]-\S+)({_FEATURE})+\s*\n){{3}}",
+        ],
     ),
-}
+]
 
 
 def detect_layout(sample: Sample, format: str) -> Layout:
@@ -52,7 +62,7 @@ def detect_layout(sample: Sample, format: str) -> Layout:
 
 def _refuse_unread(sample: Sample) -> None:
     start = "\n".join(line[:1000] for line in sample.lines[:20]).lstrip() + "\n"
-    for mark, (kind, remedy) in _UNREAD.items():
-        if re.match(mark, start):
-            problem = f"this is {kind}, which is not read. {remedy}. If it is not, give --format"
+    for kind, remedy, marks in _UNREAD:
+        if any(re.match(mark, start) for mark in marks):
+            problem = f"this is {kind}, which is not read. {remedy}; or if it is not, give --format"
             raise FileFormatError(sample.name, problem)

@@ -6,7 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from structlearn.io.tokens.layout import Lines, Sample, Sentence, labels_named, most, word_named
+from structlearn.io.tokens.layout import (
+    PREDICTED,
+    Lines,
+    Sample,
+    Sentence,
+    labels_named,
+    most,
+    word_named,
+)
 from structlearn.io.tokens.records import Records, as_list, as_values
 
 SPAN_KEYS = ("spans", "entities", "label", "labels", "ents", "annotations")
@@ -39,7 +47,11 @@ class JsonLines(Records):
 
     def __init__(self, sample: Sample, keys: Sequence[str]) -> None:
         super().__init__(sample, keys)
-        self.keys = keys
+        self.keys, self._may_replace = keys, True
+
+    def output_column(self, asked: str | None, trained: str | None) -> int | str:
+        self._may_replace = bool(asked)
+        return super().output_column(asked, trained)
 
     def records(self, lines: Lines) -> Iterator[Sentence]:
         """A sentence without words for each line, with its object unless the line is blank."""
@@ -78,6 +90,8 @@ class JsonLines(Records):
         if sentence.record is None:
             return sentence.lines[0] + "\n"
         key = self.keys[column] if isinstance(column, int) else column
+        if not self._may_replace and sentence.record.get(key):
+            key = PREDICTED  # the first lines had no labels, but this one has
         return json.dumps(sentence.record | {key: value}, ensure_ascii=False) + "\n"
 
 
@@ -120,7 +134,7 @@ class JsonTokens(JsonLines):
             yield sentence
 
     def render(self, sentence: Sentence, labels: Sequence[str], column: int | str) -> str:
-        return self.with_value(sentence, column, as_values(list(labels)))
+        return self.with_value(sentence, column, as_values(labels))
 
 
 def _is_known(key: str, sample: Sample) -> bool:

@@ -12,10 +12,12 @@ from structlearn.io.tokenizer import Tokenizer
 
 PREDICTED = "predicted"
 """The name of a new column of labels."""
+PLAINLY_LABELS = re.compile(r"(\w+[-_ ])?(label|tag)s?")
+"""The names that make a first line a header by themselves."""
 # Names of columns, with the likeliest first.
 _WORD_NAMES = ("(word|token|form)s?", "texts?", "sentences?")
 _LABEL_NAMES = (
-    r"(\w+[-_ ])?(label|tag)s?|[ux]?pos|ner|entity|chunk",
+    PLAINLY_LABELS.pattern + "|[ux]?pos|ner|entity|chunk",
     r"(\w+[-_ ])?class(es)?|ne|entities|bio|iob2?|category|target|annotation",
 )
 _TEXT_COMMENT = re.compile(r"# ?text ?= ?(.*)")
@@ -110,6 +112,10 @@ class Layout(ABC):
             return int(text) - 1
         known = "".join(f", {name}" for name in self.names)
         raise self.error(f"there is no column {name!r}: the columns are 1 to {self.width}{known}")
+
+    def is_header(self, fields: Sequence[str]) -> bool:
+        """Whether these fields are the names of the columns."""
+        return tuple(field.lower() for field in fields) == self.names
 
     def name_of(self, column: int) -> str:
         """What `column` finds this column by."""

@@ -3,6 +3,7 @@
 import ast
 import re
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from structlearn.io.tokens.layout import PREDICTED, Layout, Sentence, labels_named
@@ -36,15 +37,13 @@ def _unquoted(item: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON escapes in pairs
 
 
-def as_values(labels: list[str]) -> list[Any]:
+def as_values(labels: Sequence[str]) -> list[Any]:
     """Labels for a list in a file, where numbers have no quotation marks."""
     return [int(s) if s.isascii() and s.isdecimal() and s == str(int(s)) else s for s in labels]
 
 
 class Records(Layout):
-    """Predictions are added beside the labels, or take their place if the file has none."""
-
-    new_name = "tags"
+    """Predictions get a new column: that of the labels if the file lacks it."""
 
     @abstractmethod
     def value(self, sentence: Sentence, column: int) -> Any:
@@ -74,5 +73,5 @@ class Records(Layout):
     def output_column(self, asked: str | None, trained: str | None) -> int | str:
         if asked:
             return self.column(asked) if asked.lower() in self.names or asked.isdecimal() else asked
-        name = trained or next((self.names[c] for c in labels_named(self.names)), self.new_name)
+        name = trained or next((self.names[c] for c in labels_named(self.names)), "tags")
         return PREDICTED if name in self.names else name

@@ -14,8 +14,11 @@ from structlearn.labels import schemes
 from structlearn.labels.schemes import Span
 
 _TEXT_KEYS = ("text", "data", "sentence", "content")
-_SPAN_FIELDS = [("start", "end"), ("start_offset", "end_offset"), ("begin", "end")]
-_TYPE_FIELDS = ("label", "type", "tag", "entity")
+_FIELDS = [
+    ("start", "start_offset", "begin"),
+    ("end", "end_offset"),
+    ("label", "type", "tag", "entity"),
+]
 
 
 class JsonSpans(JsonLines):
@@ -24,7 +27,7 @@ class JsonSpans(JsonLines):
     format = "jsonl-spans"
 
     def __init__(self, sample: Sample, text_key: str, spans: dict[str, list[Any]]) -> None:
-        """`spans` has, for each key that holds any, those of the first lines."""
+        """`spans` has, for each key that can hold spans, those of the first lines."""
         super().__init__(sample, [text_key, *spans])
         filled = [column for column, found in enumerate(spans.values(), 1) if found]
         self.word_column, self.label_column = 0, next(iter(filled), min(1, len(spans)))
@@ -35,7 +38,7 @@ class JsonSpans(JsonLines):
         self._is_triple = isinstance(example, list) or (
             example is None and self.names[self.label_column].startswith("label")
         )
-        self._fields = _fields(example) or ("start", "end", "label")
+        self._fields = _fields(example)
 
     @classmethod
     def detect(cls, sample: Sample, certain: bool) -> Self | None:
@@ -65,7 +68,7 @@ class JsonSpans(JsonLines):
         if not isinstance(text, str):
             raise self.error(f"{self.title(0)} holds {text!r:.40}, not text", sentence.first_line)
         tokens = self._tokens(sentence)
-        if self._labels is not None or self.label_column == 0:
+        if self._labels is not None or self.label_column == 0:  # its spans are not wanted
             sentence.rows = [[token.text] for token in tokens]
         elif sentence.record.get("answer") in ("reject", "ignore"):
             self.note('left out lines whose "answer" is not "accept"', sentence.first_line)
@@ -86,45 +89,31 @@ class JsonSpans(JsonLines):
         return [Token(text[start:end], start, end) for start, end in places]
 
     def _offsets(self, item: Any, sentence: Sentence) -> tuple[int, int]:
-        text, named = sentence.raw_text or "", item if isinstance(item, dict) else {}
-        pairs = ([named.get(name) for name in pair] for pair in _SPAN_FIELDS if pair[0] in named)
-        start, end = (
-            item[:2] if isinstance(item, list) and len(item) > 1 else next(pairs, [None] * 2)
-        )
+        text, (start, end, _) = sentence.raw_text or "", _as_triple(item)
         if type(start) is not int or type(end) is not int:
             problem = 'expected [start, end, label], or an object with "start", "end" and "label"'
         elif not 0 <= start < end <= len(text):
             problem = f"offsets must rise within the text's {len(text)} characters"
-        elif named.get("text", text[start:end]) != text[start:end]:
+        elif isinstance(item, dict) and item.get("text", text[start:end]) != text[start:end]:
             problem = f"these offsets hold {text[start:end]!r:.40}; they count Unicode code points"
         else:
             return start, end
         raise self.error(f"{item!r:.80}: {problem}", sentence.first_line)
 
     def _entities(self, sentence: Sentence) -> set[Span]:
-        """The spans of characters. Prodigy leaves its key out where there are none."""
-        is_optional = self.keys[self.label_column] == "spans"
-        items = (
-            sentence.record.get("spans", [])
-            if is_optional
-            else self.value(sentence, self.label_column)
-        )
+        """The spans of characters."""
+        if self.keys[self.label_column] == "spans" and "spans" not in sentence.record:
+            return set()  # Prodigy leaves the key out
+        items = self.value(sentence, self.label_column)
         if not isinstance(items, list):
             problem = f"{self.title(self.label_column)} holds {items!r:.40}, not a list of spans"
             raise self.error(problem, sentence.first_line)
         entities = set()
         for item in items:
-            offsets, fields = self._offsets(item, sentence), _fields(item)
-            name = (
-                item[fields[2]]
-                if fields
-                else item[2]
-                if isinstance(item, list) and item[2:]
-                else None
-            )
-            if type(name) not in (str, int) or name == "":
+            offsets, name = self._offsets(item, sentence), _as_triple(item)[2]
+            if type(name) not in (str, int) or not str(name).strip():
                 raise self.error(f"{item!r:.80}: the span has no label", sentence.first_line)
-            entities.add(Span(str(name), *offsets))
+            entities.add(Span(str(name).strip(), *offsets))
         return entities
 
     def _without_overlaps(self, entities: set[Span], line: int) -> list[Span]:
@@ -172,8 +161,9 @@ class JsonSpans(JsonLines):
         return [row[min(column, 1)] for row in sentence.rows]
 
     def output_column(self, asked: str | None, trained: str | None) -> int | str:
+        column = super().output_column(asked, trained)
         if asked:
-            return super().output_column(asked, trained)
+            return column
         return PREDICTED if self._is_labelled else self.label_column or "spans"
 
     def render(self, sentence: Sentence, labels: Sequence[str], column: int | str) -> str:
@@ -199,8 +189,14 @@ class JsonSpans(JsonLines):
         return self._notation.spans(labels)
 
 
-def _fields(span: Any) -> tuple[str, str, str] | None:
-    """What a span that is an object calls its start, its end and its type."""
-    named = span if isinstance(span, dict) else {}
-    found = ((a, b, c) for a, b in _SPAN_FIELDS for c in _TYPE_FIELDS if {a, b, c} <= named.keys())
-    return next(found, None)
+def _fields(span: Any) -> list[str]:
+    """What a span calls its start, its end and its type: the usual names if it does not say."""
+    keys = span if isinstance(span, dict) else {}
+    return [next((name for name in names if name in keys), names[0]) for names in _FIELDS]
+
+
+def _as_triple(span: Any) -> list[Any]:
+    """The start, the end and the type, with None for what is missing."""
+    if isinstance(span, dict):
+        return list(map(span.get, _fields(span)))
+    return [*(span if isinstance(span, list) else []), None, None, None][:3]

@@ -65,10 +65,6 @@ class Table(Layout):
         has_label = fields[-1] in self.last_cells or not Spelling().strays(fields[-1:])
         return not (sentence.rows or has_label) and bool(_REMARK.match(fields[0]))
 
-    def is_header(self, fields: Sequence[str]) -> bool:
-        """Whether these fields are the names of the columns."""
-        return tuple(field.lower() for field in fields) == self.names
-
     def is_word(self, fields: list[str], sentence: Sentence, number: int) -> bool:
         """Whether a line of the right width holds a word."""
         return not (self.names and self.is_header(fields))
