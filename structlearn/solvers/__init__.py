@@ -8,6 +8,7 @@ from structlearn.solvers.base import Solver
 from structlearn.solvers.cutting_plane import CuttingPlane
 from structlearn.solvers.frank_wolfe import FrankWolfe
 from structlearn.solvers.gradient import Gradient
+from structlearn.solvers.latent import Latent
 from structlearn.solvers.one_slack import OneSlack
 from structlearn.solvers.perceptron import Perceptron
 from structlearn.solvers.result import Check, Result, WorkingSet
@@ -17,6 +18,7 @@ __all__ = [
     "CuttingPlane",
     "FrankWolfe",
     "Gradient",
+    "Latent",
     "OneSlack",
     "Perceptron",
     "Result",

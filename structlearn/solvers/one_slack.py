@@ -49,7 +49,7 @@ class OneSlack(DualSolver):
 
     >>> import torch, structlearn as sl
     >>> model, xs, ys = sl.models.MultiClass(3, 3), torch.eye(3), [2, 0, 1]
-    >>> result = sl.solvers.OneSlack(C=1.0, l1=0.5).fit(model, xs, ys)
+    >>> result = sl.solvers.OneSlack(C=1.0, l1=0.7).fit(model, xs, ys)
     >>> int(model.weight.count_nonzero()), result.converged
     (3, True)
     """

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from math import isnan
 from typing import Any, TypeVar
 
 import numpy as np
@@ -47,7 +46,8 @@ class Checkpoint:
             "fingerprint": self._fingerprint,
         }
         if any(row.bound_gap != 0 for row in monitor.history):
-            arrays["bound_gaps"] = np.array([row.bound_gap for row in monitor.history], np.float64)
+            gaps = [row.bound_gap if row.certified else -1 for row in monitor.history]
+            arrays["bound_gaps"] = np.array(gaps, np.float64)
         details = {"settings": self._settings, "has_dual": monitor.history[-1].dual is not None}
         write_model_file(self._path, _KIND, _VERSION, arrays, details)
         self._due = began + (1 + _WORK_PER_SAVE) * (time.perf_counter() - began)
@@ -75,7 +75,7 @@ class Checkpoint:
         inexact = "bound_gaps" in file.arrays
         gaps = file.array("bound_gaps", np.float64, (len(rows),)) if inexact else 0 * rows[:, 0]
         history = [
-            Check(int(a), b, c, d if has_dual else None, None if isnan(gap) else gap)
+            Check(int(a), b, c, d if has_dual else None, None if gap < 0 else gap)
             for a, b, c, d, gap in np.column_stack([rows, gaps]).tolist()
         ]
         monitor.restore(history, torch.from_numpy(kept).to(weights.device))
