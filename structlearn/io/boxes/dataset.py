@@ -26,7 +26,7 @@ class TrueBoxes(np.ndarray[Any, np.dtype[np.float64]]):
     """An image's boxes (n, 4), with others that are neither targets nor mistakes.
 
     `Localizer` does not count a prediction on an `ignored` box against the model, in training or
-    in scoring. Arithmetic on the array, and slices of it, keep no `ignored` boxes.
+    in scoring. Copies and slices of the array, and sums, keep no `ignored` boxes.
 
     >>> boxes = TrueBoxes([[20, 16, 60, 48]], ignored=[[80, 60, 95, 75]])
     >>> boxes.shape, boxes.ignored.tolist()
