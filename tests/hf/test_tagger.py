@@ -65,7 +65,7 @@ def test_long_texts_train_alike_in_bounded_memory(bert, monkeypatch):
     assert parts.score(*corpus(1, 3, phrases=(1300, 1300))) > 0.95
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_fit_resumes_at_its_very_step(bert, tmp_path, monkeypatch, number):
     step, state = fine_tuning._FineTuning._step, tmp_path / "state"
 
@@ -116,6 +116,22 @@ def test_frozen_layers_keep_their_weights(encoder):
     tagger = new(encoder, frozen_layers=1, max_passes=1).fit(*TRAIN, dev=DEV)
     original = hf.AutoModel.from_pretrained(encoder).state_dict()
     assert all(torch.equal(w, original[k]) for k, w in tagger.model_.encoder.state_dict().items())
+
+
+def test_it_finds_entities_in_raw_text(bert):
+    tagger = new(bert).fit(*TRAIN, dev=DEV)
+    found = tagger.find("we saw  New York Ada")
+    assert [(e.start, e.end, e.label) for e in found] == [(8, 16, "LOC"), (17, 20, "PER")]
+    assert all(0.5 < entity.confidence <= 1 for entity in found)
+
+
+@pytest.mark.parametrize("loss", ["crf", "hinge"])
+def test_unknown_labels(bert, loss):
+    tags = [
+        [None if (i + t) % 4 == 0 else tag for t, tag in enumerate(row)]
+        for i, row in enumerate(TRAIN[1])
+    ]
+    assert new(bert, loss=loss).fit(TRAIN[0], tags, dev=DEV).score(*TEST) > 0.95
 
 
 def test_plain_tags_that_are_numbers(bert):

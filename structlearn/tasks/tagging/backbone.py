@@ -19,6 +19,7 @@ from structlearn.hf import AutoModelForChainTagging
 from structlearn.io.model_file import Contents, ModelFile
 from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.inference import in_mode
+from structlearn.padding import PAD
 from structlearn.solvers import Check, Result
 from structlearn.structures.chain import Chain
 from structlearn.structures.checks import check_count
@@ -102,7 +103,7 @@ class BackboneScorer(Scorer):
         def after_a_step(check: Check) -> bool | None:  # scoring the untrained model is wasted
             return callback(check) if callback and check.passes else None
 
-        tuner = self._tuner(len(X))
+        tuner = self._tuner(ys)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(int(tuner.seed))  # for the new head
             self._load_pretrained()
@@ -112,19 +113,23 @@ class BackboneScorer(Scorer):
         tuner.lengths, tuner.callback = _lengths(xs), after_a_step
         return tuner.fit(self.model, xs, ys, **options)
 
-    def _tuner(self, sentences: int) -> FineTuner:
+    def _tuner(self, ys: Sequence[Tensor]) -> FineTuner:
         given = {name: value for name, value in self.params.items() if value is not None}
         for name in sorted(given.keys() & {"C", "tol"}):
             raise InputError(f"{name} is of no use with a backbone; set lr or max_passes")
         if given.get("solver", "gradient") != "gradient":
             raise InputError(f"a backbone needs the gradient solver, not {given['solver']}")
         _, loss = choose_solver("gradient", given.get("loss", "crf"))
+        partial = bool((torch.cat(list(ys)) == PAD).any())
+        if partial and loss == "perceptron":
+            raise InputError("unknown labels need the crf or the hinge loss")
         check_count("batch_size", batch_size := given.get("batch_size", _BATCH_SIZE))
-        passes = math.ceil(_LEAST_STEPS / math.ceil(sentences / batch_size))
+        passes = math.ceil(_LEAST_STEPS / math.ceil(len(ys) / batch_size))
         return FineTuner(
             loss=str(loss),
+            partial=partial,
             lr=given.get("lr", _LR),
-            lengths=np.zeros(sentences),
+            lengths=np.zeros(len(ys)),
             batch_size=batch_size,
             max_passes=given.get("max_passes", min(max(passes, _PASSES[0]), _PASSES[-1])),
             max_seconds=given.get("max_seconds"),

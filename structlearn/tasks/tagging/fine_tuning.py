@@ -19,6 +19,7 @@ from structlearn.optional import progress_bar
 from structlearn.solvers.base import Run, Solver, check_positive, saved_vector
 from structlearn.solvers.result import Result, State
 from structlearn.solvers.shared.monitor import Monitor
+from structlearn.solvers.shared.objective import Bracket, Objective
 from structlearn.solvers.shared.problem import Problem
 
 _WARM_UP, _WEIGHT_DECAY, _CLIP = 0.1, 0.01, 1.0
@@ -43,6 +44,7 @@ class FineTuner(Solver):
 
     Args:
         loss: "crf", "hinge" or "perceptron".
+        partial: whether -100 marks an unknown label.
         lr: the encoder's highest learning rate.
         lengths: (n,), the work that each example takes. A batch has like lengths.
         identity: whatever else a resumed fit must share with its checkpoint.
@@ -50,6 +52,7 @@ class FineTuner(Solver):
     """
 
     loss: str
+    partial: bool
     lr: float
     lengths: Array
     batch_size: int
@@ -59,6 +62,9 @@ class FineTuner(Solver):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_positive("lr", self.lr)
+
+    def _objective(self) -> Objective:
+        return Objective(loss=self.loss, flags=("partial",) * self.partial)
 
     def _identity(self) -> dict[str, Any]:
         steps = {"lr": self.lr, "batch_size": self.batch_size, "seed": self.seed}
@@ -94,11 +100,11 @@ class _FineTuning(Run):
         self._half = half_precision(problem.device)
         self._scaler = torch.amp.GradScaler(problem.device.type, enabled=self._half is torch.half)
 
-    def check(self) -> tuple[float, None]:
+    def check(self) -> tuple[Bracket, None]:
         problem = self._problem
         sample = np.arange(len(problem))[:: math.ceil(len(problem) / _SAMPLE)]
-        losses = [problem.losses(problem.batch(b), self._settings.loss) for b in self._cut(sample)]
-        return torch.cat(losses).mean().item(), None
+        losses = [problem.losses(problem.batch(indices))[0] for indices in self._cut(sample)]
+        return Bracket(torch.cat(losses).mean().item()), None
 
     def _cut(self, indices: Array) -> list[Array]:
         indices = indices[np.argsort(self._settings.lengths[indices], kind="stable")]
@@ -144,7 +150,7 @@ class _FineTuning(Run):
         with torch.enable_grad():
             # Inside another autocast block, even a disabled one, cached weights outlive the step.
             with torch.autocast(problem.device.type, self._half, mixed, cache_enabled=False):
-                losses = problem.losses(batch, settings.loss)
+                losses, _ = problem.losses(batch)
             mean = losses @ batch.sample_weight.float() * (self._steps / problem.total_weight)
             scaler.scale(mean).backward()
         scaler.unscale_(self._optimizer)
