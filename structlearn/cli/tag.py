@@ -1,17 +1,26 @@
-"""`structlearn tag train | predict | eval`."""
+"""`structlearn tag train | predict | eval | find`."""
 
 import argparse
 import json
 import os
-from typing import Any
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from structlearn.cli import common
+from structlearn.cli import common, tag_inspect
 from structlearn.cli.common import Commands, add_command, say
 from structlearn.errors import InputError
 from structlearn.io.tokens import FORMATS, TokenFile
 from structlearn.labels.schemes import SCHEMES, detect_scheme, scheme_name
 from structlearn.tasks.solver_names import LOSS_NAMES, SOLVERS, choose_solver
+from structlearn.tasks.tagging.feature_columns import as_tokens, feature_columns, key_of
 
+if TYPE_CHECKING:
+    from structlearn.tasks.tagging.tagger import Tagger
+
+_SETTINGS = (
+    *("loss", "scheme", "miss_cost", "l1", "lexicon", "vectors", "max_size", "calibrate"),
+    *("backbone", "lr", "batch_size", "max_length", "frozen_layers"),
+)
 _FILE_HELP = (
     "a token file (CoNLL-U, columns, JSON Lines, ...), which may be gzipped; - for standard input"
 )
@@ -31,7 +40,15 @@ def register(commands: Commands) -> None:
         "--scheme", help=f"{', '.join(SCHEMES)} or none (default: told from the labels)"
     )
     train.add_argument("--miss-cost", type=float, metavar="X", help="of calling an entity's word O")
+    train.add_argument("--unknown", metavar="MARK", help="the label that stands for an unknown one")
     common.add_training_options(train, [*SOLVERS, "hmm"])
+    train.add_argument(
+        "--no-calibrate",
+        dest="calibrate",
+        action="store_false",
+        help="save the time that find's confidences take",
+    )
+    _add_model_options(train)
 
     predict = add_command(actions, "predict", "write a file again, with labels", _predict)
     predict.add_argument("model", metavar="MODEL")
@@ -59,6 +76,40 @@ def register(commands: Commands) -> None:
     for action in (predict, evaluate):
         _add_file_options(action)
         common.add_device_option(action)
+    _add_find(actions)
+    tag_inspect.register(actions)
+
+
+def _add_model_options(train: argparse.ArgumentParser) -> None:
+    add = train.add_argument_group("without a backbone").add_argument
+    add("--lexicon", action="append", metavar="FILE", help="a phrase a line; may be given again")
+    add("--vectors", metavar="FILE", help="word vectors, in word2vec's or GloVe's text format")
+    add("--l1", type=float, metavar="X", help="the weight of a penalty that makes weights zero")
+    add("--max-size", metavar="SIZE", help="of the model file, such as 0.3MB")
+    add = train.add_argument_group("with a backbone").add_argument
+    add("--backbone", metavar="NAME", help="fine-tune this encoder on Hugging Face, or in a folder")
+    add("--lr", type=float, metavar="X", help="the learning rate")
+    add("--batch-size", type=common.count, metavar="N", help="sentences in a step")
+    add("--max-length", type=common.count, metavar="N", help="pieces of words in a window")
+    add("--frozen-layers", type=int, metavar="N", help="do not train the first N layers")
+
+
+def _add_find(actions: Commands) -> None:
+    find = add_command(actions, "find", "find entities in raw text, with their offsets", _find)
+    find.add_argument("model", metavar="MODEL")
+    find.add_argument("file", metavar="FILE", nargs="?", default="-", help="a text on each line")
+    find.add_argument("-o", "--output", metavar="OUT", help="default: standard output")
+    find.add_argument(
+        "--jsonl",
+        action="store_true",
+        help='lines are {"text": ...}, perhaps with "tokens": [[start, end], ...]',
+    )
+    common.add_encoding_option(find)
+    common.add_device_option(find)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def _add_file_options(parser: argparse.ArgumentParser) -> None:
@@ -70,11 +121,18 @@ def _add_file_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--word", metavar="COLUMN", help="default: the first that holds no ids")
     parser.add_argument(
+        "--features",
+        type=_names,
+        action="extend",
+        metavar="COLUMN,...",
+        help="columns that count as features (default: the model's)",
+    )
+    parser.add_argument(
         "--sentence", metavar="COLUMN", help="a column in which a new value starts a new sentence"
     )
     parser.add_argument(
         "--label-names",
-        type=lambda names: [name.strip() for name in names.split(",")],
+        type=_names,
         metavar="NAME,...",
         help="what the labels 0, 1, 2, ... stand for",
     )
@@ -89,58 +147,91 @@ def _file_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names}
 
 
-def _read(path: str, arguments: argparse.Namespace) -> tuple[TokenFile, tuple[Any, ...]]:
-    """A labelled file, and its words and labels."""
+class _Labelled(NamedTuple):
+    file: TokenFile
+    X: Any
+    y: list[list[Any]]
+    keys: list[str]
+
+
+def _read(path: str, arguments: argparse.Namespace, keys: list[str] | None = None) -> _Labelled:
+    """A labelled file. Its feature columns get these `keys`, or those that it has for them."""
     file = TokenFile(path, names=[arguments.label], **_file_options(arguments))
-    return file, file.tagged(None if arguments.label is None else file.column(arguments.label))
+    label = None if arguments.label is None else file.column(arguments.label)
+    columns = feature_columns(file, arguments.features or [], file.column(arguments.label))
+    keys = keys or [key_of(file, column) for column in columns]
+    words, labels, *cells = file.tagged(label, *columns)
+    y: list[list[Any]] = labels
+    if arguments.unknown is not None:
+        y = [[None if s == arguments.unknown else s for s in sentence] for sentence in labels]
+    return _Labelled(file, as_tokens(None, words, dict(zip(keys, cells, strict=True))), y, keys)
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    choose_solver(arguments.solver, arguments.loss, others=["hmm"])
-    common.check_outputs(arguments, arguments.file, arguments.dev)
-    settings = common.training_settings(arguments, "loss", "scheme", "miss_cost")
+    if arguments.backbone is None:
+        choose_solver(arguments.solver, arguments.loss, others=["hmm"])
+    inputs = [arguments.file, arguments.dev, arguments.vectors, *(arguments.lexicon or [])]
+    common.check_outputs(arguments, *inputs)
+    settings = common.training_settings(arguments, *_SETTINGS)
     scheme = settings.get("scheme", "auto")
     if scheme.lower() == "none":
         scheme = settings["scheme"] = None
-    file, (words, labels) = _read(arguments.file, arguments)
-    dev = _read(arguments.dev, arguments)[1] if arguments.dev else None
+    file, X, y, keys = _read(arguments.file, arguments)
+    dev = _read(arguments.dev, arguments, keys)[1:3] if arguments.dev else None
     if not arguments.quiet:
-        found = detect_scheme(labels) if scheme == "auto" else scheme and scheme_name(scheme)
-        say(file.describe(words, labels, found))
+        known = [list(run) for s in y for is_known, run in groupby(s, bool) if is_known]
+        found = detect_scheme(known) if scheme == "auto" else scheme and scheme_name(scheme)
+        say(file.describe(X, known, found) + f", features {', '.join(keys)}" * bool(keys))
 
     from structlearn.tasks.tagging import token_files
     from structlearn.tasks.tagging.tagger import Tagger
 
-    tagger = Tagger(**settings)
+    tagger = Tagger(features=keys or None, **settings)
     chosen = {name: getattr(arguments, name) for name in ("word", "sentence", "label_names")}
     token_files.remember_columns(tagger, file, **chosen)
-    common.train_and_save(arguments, tagger, words, labels, dev=dev)
+    common.train_and_save(arguments, tagger, X, y, dev=dev)
+
+
+def _load(arguments: argparse.Namespace) -> "Tagger":
+    from structlearn.tasks.tagging.tagger import Tagger
+
+    output = getattr(arguments, "output", None)
+    if output and os.path.realpath(output) == os.path.realpath(arguments.model):
+        raise InputError(f"{output}: writing here would destroy the model")
+    return Tagger.load(arguments.model, device=arguments.device)
+
+
+def _find(arguments: argparse.Namespace) -> None:
+    from structlearn.tasks.tagging.text_files import find_in_file
+
+    tagger = _load(arguments)
+    find_in_file(tagger, arguments.file, arguments.output, arguments.jsonl, arguments.encoding)
 
 
 def _predict(arguments: argparse.Namespace) -> None:
     from structlearn.tasks.tagging import token_files
-    from structlearn.tasks.tagging.tagger import Tagger
 
-    if arguments.output and os.path.realpath(arguments.output) == os.path.realpath(arguments.model):
-        raise InputError(f"{arguments.output}: writing here would destroy the model")
-    tagger = Tagger.load(arguments.model, device=arguments.device)
     token_files.predict_file(
-        tagger,
+        _load(arguments),
         arguments.file,
         arguments.output,
         arguments.label,
         arguments.escape_formulas,
+        arguments.features,
         **_file_options(arguments),
     )
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
     from structlearn.tasks.tagging import token_files
-    from structlearn.tasks.tagging.tagger import Tagger
 
-    tagger = Tagger.load(arguments.model, device=arguments.device)
     scores = token_files.evaluate_file(
-        tagger, arguments.file, arguments.label, arguments.strict, **_file_options(arguments)
+        _load(arguments),
+        arguments.file,
+        arguments.label,
+        arguments.strict,
+        arguments.features,
+        **_file_options(arguments),
     )
     if arguments.json:
         print(json.dumps(scores, ensure_ascii=False))

@@ -1,9 +1,11 @@
 """Writes files so that a kill or a full disk leaves the old one whole."""
 
 import errno
+import gzip
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,6 +40,20 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         if target.exists():
             shutil.copymode(target, draft)
         os.replace(draft, target)
+
+
+@contextmanager
+def open_output(path: PathLike | None) -> Iterator[BinaryIO | gzip.GzipFile]:
+    """Standard output for None or "-", or else an `atomic_write`, gzipped if its name says so."""
+    if path is None or path == "-":
+        yield sys.stdout.buffer
+        return
+    with atomic_write(path) as file:
+        if os.fspath(path).lower().endswith(".gz"):
+            with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed:
+                yield packed
+        else:
+            yield file
 
 
 def _is_stream(path: PathLike) -> bool:

@@ -56,8 +56,9 @@ class Tagger(Estimator):
         tol: the relative duality gap at which to stop; 0.2 by default. If neither this nor
             `max_passes` is given, L-BFGS makes at most 50 passes.
         max_passes, max_seconds, seed, progress: passed to the solver.
-        scheme: a name such as "BIO" if labels mark entities, None if they do not, or "auto" to tell
-            from the labels. Predictions then always follow the scheme.
+        scheme: "BIO", "IOB1", "IOE1", "IOE2", "BIOES", "BILOU", "BMES" or "BMEWO" if labels mark
+            entities, None if they do not, or "auto" to tell from the labels. Predictions then
+            always follow the scheme.
         miss_cost: with a scheme, the hinge's cost for calling an entity's token O. Every other
             mistake costs 1. A higher cost trades precision for recall.
         word: the key under which dicts hold the word, which then gets the built-in features too.
@@ -332,7 +333,9 @@ class Tagger(Estimator):
         return self._fitted().label_set
 
     def _takes_dicts(self) -> bool:
-        return isinstance(self._scorer, LinearScorer) and not self._scorer.features.takes_words
+        if not isinstance(scorer := self._scorer, LinearScorer):
+            return False
+        return scorer.features.takes_own_features or bool(scorer.features.columns)
 
     def _tokens(self, X: Sentences) -> Sentences:
         X = as_sentences(X, "X")
@@ -364,5 +367,7 @@ class Tagger(Estimator):
     def _restore(self, file: ModelFile, device: torch.device) -> nn.Module:
         self._scorer = self._new_scorer(self.get_params(), LabelSet.read(file), device).read(file)
         self._columns, self._calibration = file.detail("columns", dict), Calibration.read(file)
+        lists = [self._columns.get(name, []) for name in ("names", "label_names")]
+        file.require(all(isinstance(each, list) for each in lists), "its columns have no names")
         self.tokenizer_ = read_tokenizer(file)
         return self._scorer.model

@@ -107,9 +107,9 @@ class TokenFeatures:
         self._origins: list[tuple[Callable[[Array], Array], Array]] = []
 
     @property
-    def takes_words(self) -> bool:
-        """Whether words alone are all that tokens need."""
-        return self.templates is not None and not self.columns and not self.dict_keys
+    def takes_own_features(self) -> bool:
+        """Whether tokens hold features beside any word and columns."""
+        return self.templates is None or bool(self.dict_keys)
 
     def encode(self, sentences: Sentences, learn: bool = False, training: bool = False) -> Packed:
         """A sparse matrix (T, F) per sentence. New features are added if `learn`, else ignored.
@@ -133,17 +133,12 @@ class TokenFeatures:
         """What each source of features finds in sentences that are numbered from `first`."""
         if self.templates is not None:
             yield from self._word_entries(sentences, self.templates, first, training)
-        if not self.takes_words:
+        if self.takes_own_features:
             yield from self._dict_entries(sentences, first)
 
     def _dict_entries(self, sentences: Sentences, first: int) -> list[Entries]:
-        if self.templates is None:
-            return dict_entries(sentences, first, ())
-        return (
-            dict_entries(sentences, first, {self.word or "", *self.columns})
-            if self.dict_keys
-            else []
-        )
+        skipped = () if self.templates is None else {self.word or "", *self.columns}
+        return dict_entries(sentences, first, skipped)
 
     def _word_entries(
         self, sentences: Sentences, templates: tuple[str, ...], first: int, training: bool
@@ -189,7 +184,7 @@ class TokenFeatures:
         keys = list(self._own_keys(sentences))
         if not (keys or self.dict_keys) or not set(keys).isdisjoint(self.dict_keys):
             return
-        if self.takes_words or not any(  # `dict_keys` may not be complete
+        if not self.takes_own_features or not any(  # `dict_keys` may not be complete
             (self.index.columns(entries.keys, add=False) >= 0).any()
             for entries in self._dict_entries(sentences, 0)
         ):

@@ -1,22 +1,22 @@
 """Runs a tagger over token files."""
 
-import gzip
-import os
-import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
-from typing import IO, Any
+from typing import Any
 
 from structlearn import metrics
 from structlearn.errors import DataWarning, FileFormatError, InputError
-from structlearn.io.output import atomic_write
+from structlearn.io.output import open_output
 from structlearn.io.text import PathLike
 from structlearn.io.tokens import Sentence, TokenFile
 from structlearn.io.tokens.formulas import FormulaGuard
 from structlearn.labels import spans
+from structlearn.tasks.tagging.feature_columns import as_tokens, feature_columns
+from structlearn.tasks.tagging.linear import LinearScorer
 from structlearn.tasks.tagging.tagger import Tagger
+from structlearn.tasks.tagging.text_files import warn_if_untokenised
 
 _LINES_AT_ONCE = 20_000
 
@@ -42,15 +42,42 @@ def _trained_on(tagger: Tagger, file: TokenFile) -> dict[str, Any]:
 
 def _open(tagger: Tagger, path: PathLike, label: str | None, **options: Any) -> TokenFile:
     """The file, with the training file's columns where `options` choose no others."""
-    if tagger._takes_dicts():
+    scorer = tagger._scorer
+    if isinstance(scorer, LinearScorer) and scorer.features.takes_own_features:
         raise InputError("this model takes feature dicts, not words, so only Python can use it")
     options["label_names"] = options.get("label_names") or tagger._columns.get("label_names")
-    file = TokenFile(path, names=[label, *tagger._columns.get("names", ())], **options)
+    names = [label, *tagger._columns.get("names", ())]
+    file = TokenFile(path, names=names, tokenizer=tagger.tokenizer_, **options)
     trained, layout = _trained_on(tagger, file), file.layout
     word, sentence = (None if options.get(k) else trained.get(k) for k in ("word", "sentence"))
     has_sentence = str(sentence).lower() in layout.names or trained.get("width") == layout.width
     file.choose(word if layout.width > 1 else None, sentence if has_sentence else None)
     return file
+
+
+def _feature_columns(
+    tagger: Tagger, file: TokenFile, chosen: Sequence[str] | None, label: int | str
+) -> dict[str, int]:
+    """The index of each of the model's feature columns, by its key."""
+    scorer, layout = tagger._scorer, file.layout
+    keys = scorer.features.columns if isinstance(scorer, LinearScorer) else ()
+    if chosen is not None and len(chosen) != len(keys):
+        raise InputError(f"--features names {len(chosen)} columns, but the model has {len(keys)}")
+    names = chosen or [key if key in layout.names else key.removeprefix("column") for key in keys]
+    remedy = f"the model needs the features {', '.join(keys)}; choose with --features and --format"
+    if chosen is None and (numbers := [int(name) for name in names if name.isdecimal()]):
+        trained = _trained_on(tagger, file)  # leaving the labels out moves the columns after them
+        moved = trained.get("width") != layout.width and trained.get("label") in map(
+            str, range(max(numbers))
+        )
+        if moved or not trained:
+            raise layout.error(
+                f"as {layout.format}, its columns are not those of training: {remedy}"
+            )
+    try:
+        return dict(zip(keys, feature_columns(file, names, label), strict=True))
+    except FileFormatError as error:
+        raise layout.error(f"{error.problem}; {remedy}") from None
 
 
 def _label_column(tagger: Tagger, file: TokenFile, label: str | None) -> int:
@@ -85,7 +112,12 @@ def _output_column(tagger: Tagger, file: TokenFile, label: str | None) -> int | 
 
 
 def evaluate_file(
-    tagger: Tagger, path: PathLike, label: str | None, strict: bool, **options: Any
+    tagger: Tagger,
+    path: PathLike,
+    label: str | None,
+    strict: bool,
+    features: Sequence[str] | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
     """The tagger's scores on a file: of entities if its labels mark any, and otherwise of tokens.
 
@@ -95,11 +127,13 @@ def evaluate_file(
         raise InputError("--strict is for entities, and this model's labels do not mark any")
     file = _open(tagger, path, label, **options)
     column = _label_column(tagger, file, label)
-    words, truth = file.tagged(column)
+    columns = _feature_columns(tagger, file, features, column)
+    words, truth, *cells = file.tagged(column, *columns.values())
+    X = as_tokens(tagger.word, words, dict(zip(columns, cells, strict=True)))
     if file.layout.format == "jsonl-spans" and tagger.scheme_ is not None:
         encode = tagger._label_set.notation.encode  # spans have no scheme or spelling of their own
         truth = [encode(spans(labels), len(labels), tagger.scheme_) for labels in truth]
-    guess = [list(map(str, labels)) for labels in tagger.predict(words)]
+    guess = [list(map(str, labels)) for labels in tagger.predict(X)]
     known = set(map(str, tagger.classes_))
     report = tokens = metrics.label_report(truth, guess)
     if tagger.scheme_ is not None:
@@ -126,18 +160,26 @@ def predict_file(
     output: PathLike | None,
     label: str | None,
     escape_formulas: bool = False,
+    features: Sequence[str] | None = None,
     **options: Any,
 ) -> None:
     """Write a file again with the predicted labels, as UTF-8, holding only a piece at a time.
 
     They replace the column `label`. Where they go by default depends on the format.
     """
-    file = _open(tagger, path, label, known_labels=set(map(str, tagger.classes_)), **options)
+    # Without labels to know it by, no file is taken for plain text, which has no columns.
+    known = None if tagger._takes_dicts() else set(map(str, tagger.classes_))
+    file = _open(tagger, path, label, known_labels=known, **options)
     column = _output_column(tagger, file, label)
+    columns = _feature_columns(tagger, file, features, column)
+    may_be_raw = file.layout.format == "text"
     guard = FormulaGuard(file.layout.separator, output, escape_formulas)
-    with _open_output(output) as stream:
+    with open_output(output) as stream:
         for sentences in _pieces(file):
-            predicted = tagger.predict([file.words(sentence) for sentence in sentences])
+            words = list(map(file.words, sentences))
+            may_be_raw = may_be_raw and not warn_if_untokenised(file.name, words, tagger.tokenizer_)
+            cells = {key: [file.cells(s, at) for s in sentences] for key, at in columns.items()}
+            predicted = tagger.predict(as_tokens(tagger.word, words, cells))
             texts = [
                 file.render(sentence, list(map(str, labels)), column)
                 for sentence, labels in zip(sentences, predicted, strict=True)
@@ -155,16 +197,3 @@ def _pieces(file: TokenFile) -> Iterator[list[Sentence]]:
             yield piece
             piece, size = [], 0
     yield piece
-
-
-@contextmanager
-def _open_output(path: PathLike | None) -> Iterator[IO[bytes] | gzip.GzipFile]:
-    if path is None or path == "-":
-        yield sys.stdout.buffer
-        return
-    with atomic_write(path) as file:
-        if os.fspath(path).lower().endswith(".gz"):
-            with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed:
-                yield packed
-        else:
-            yield file
