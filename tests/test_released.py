@@ -25,7 +25,9 @@ SOLVERS = {
 }
 
 
-@pytest.mark.parametrize("name", ["tagger-words-v1", "tagger-dicts-v1"])
+@pytest.mark.parametrize(
+    "name", ["tagger-words-v1", "tagger-dicts-v1", "tagger-words-v2", "tagger-dicts-v2"]
+)
 def test_a_released_tagger_predicts_the_same(name):
     expected = json.loads((RELEASED / f"{name}.json").read_text("utf-8"))
     tagger = sl.Tagger.load(RELEASED / f"{name}.safetensors")
@@ -34,6 +36,32 @@ def test_a_released_tagger_predicts_the_same(name):
         list(token.values()) for row in tagger.predict_marginals(expected["X"]) for token in row
     ]
     assert found == [approx(token, abs=1e-5) for token in expected["marginals"]]
+
+
+def test_a_released_tagger_finds_the_same():
+    expected = json.loads((RELEASED / "tagger-words-v2.json").read_text("utf-8"))
+    found = sl.Tagger.load(RELEASED / "tagger-words-v2.safetensors").find(expected["text"])
+    assert [list(entity) for entity in found] == [approx(e, abs=1e-4) for e in expected["found"]]
+
+
+def test_version_1_has_no_calibration_or_names_and_saves_as_the_newest(tmp_path):
+    expected = json.loads((RELEASED / "tagger-words-v1.json").read_text("utf-8"))
+    sl.Tagger.load(RELEASED / "tagger-words-v1.safetensors").save(tmp_path / "model")
+    tagger, words = sl.Tagger.load(tmp_path / "model"), expected["X"][0]
+    assert tagger.predict(expected["X"]) == expected["labels"]
+    with pytest.warns(sl.errors.StructlearnWarning, match="not calibrated"):
+        tagger.find(" ".join(words))
+    assert {name[0] for name, _ in tagger.state_features_} == {"#"}
+    assert any(
+        name.startswith("shape[0]=") for why in tagger.explain(words) for name in why.reasons
+    )
+
+
+def test_a_released_tagger_of_entities_resumes_with_the_defaults_of_its_day(tmp_path):
+    path = shutil.copy(RELEASED / "checkpoint-tagger-v1.safetensors", tmp_path)
+    expected = json.loads((RELEASED / "checkpoint-tagger-v1.json").read_text())
+    tagger = sl.Tagger(tol=1e-4).fit(expected["X"], expected["y"], checkpoint=path, resume=True)
+    assert tagger.result_.primal == approx(expected["end"], rel=1e-3)
 
 
 @pytest.mark.parametrize("name", SOLVERS)

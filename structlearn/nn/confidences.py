@@ -80,7 +80,7 @@ class _Posterior:
 
     def __init__(self, chain: Chain, labels: tuple[str, ...]) -> None:
         self.marginals = chain.marginals().cpu()
-        scores = pytree.tree_map(Tensor.cpu, chain._scores())  # what follows is many tiny steps
+        scores = pytree.tree_map(Tensor.cpu, chain._centred()._scores())  # many tiny steps follow
         lattice = Lattice(scores)
         self.transitions, self.nodes = scores.transitions, lattice.nodes
         self.alphas = torch.stack(lattice.forward(), 1)

@@ -62,6 +62,16 @@ def test_span_confidences_add_up_the_paths_that_hold_the_entity(scheme, labels, 
             )
 
 
+def test_a_position_with_a_large_mask_keeps_its_digits():
+    emissions, transitions = torch.randn(1, 4, 3), torch.randn(3, 3)
+    y, found = torch.tensor([[1, 2, 0, 1]]), []
+    for mask in (0, torch.finfo().min):
+        emissions[0, 1] = mask
+        (spans,) = span_confidences(sl.Chain(emissions, transitions), ["O", "B-X", "I-X"], y)
+        found.append([span.confidence for span in spans])
+    assert found[1] == pytest.approx(found[0], abs=1e-6)
+
+
 def test_mistakes_are_named():
     chain = sl.Chain(torch.zeros(1, 2, 2), torch.zeros(2, 2))
     for call in (token_confidences, lambda chain, y: span_confidences(chain, ["O", "B-X"], y)):
