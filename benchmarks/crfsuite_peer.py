@@ -1,15 +1,15 @@
 """python-crfsuite with a usual set of features. It imports no torch, so that its process is fair.
 
-As a program: python -m benchmarks.crfsuite_peer FILE LABEL ALGORITHM MODEL
+As a program: python -m benchmarks.crfsuite_peer FILE LABEL METHOD MODEL [FEATURE COLUMN]
 """
 
 import sys
 from functools import cache
-from itertools import groupby
+from itertools import combinations, groupby
 
 import pycrfsuite
 
-from structlearn.io.tokens import read_tagged
+from structlearn.io.tokens import TokenFile
 
 METHODS = {
     "ap": ("ap", {"max_iterations": 10}),
@@ -45,10 +45,34 @@ def features(words):
     ]
 
 
-def train(path, label, algorithm, model):
-    trainer = pycrfsuite.Trainer(*METHODS[algorithm], verbose=False)
-    for words, labels in zip(*read_tagged(path, label), strict=True):
-        trainer.append(features(words), labels)
+def with_column(sentence):
+    """The features of (word, value) pairs. The values count in the usual windows of chunking."""
+    words, values = zip(*sentence, strict=True)
+    padded, spans = ["<s>", "<s>", *values, "</s>", "</s>"], combinations(range(6), 2)
+    windows = [(begin, end) for begin, end in spans if end - begin <= 3]
+    return [
+        own + [f"column{a}:{b}={' '.join(padded[i + a : i + b])}" for a, b in windows]
+        for i, own in enumerate(features(words))
+    ]
+
+
+def featurised(sentence):
+    return features(sentence) if isinstance(sentence[0], str) else with_column(sentence)
+
+
+def read(path, label, column=None):
+    """Sentences of words, or with a `column` of (word, value) pairs, and their labels."""
+    file = TokenFile(path)
+    words, labels, *more = file.tagged(*map(file.column, filter(None, [label, column])))
+    if more:
+        words = [list(zip(*pair, strict=True)) for pair in zip(words, *more, strict=True)]
+    return words, labels
+
+
+def train(path, label, method, model, column=None):
+    trainer = pycrfsuite.Trainer(*METHODS[method], verbose=False)
+    for sentence, labels in zip(*read(path, label, column), strict=True):
+        trainer.append(featurised(sentence), labels)
     trainer.train(model)
 
 
@@ -56,7 +80,7 @@ def load(model):
     """A function from sentences to their labels."""
     tagger = pycrfsuite.Tagger()
     tagger.open(str(model))
-    return lambda sentences: [tagger.tag(features(words)) for words in sentences]
+    return lambda sentences: [tagger.tag(featurised(sentence)) for sentence in sentences]
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from benchmarks.harness import (
     ratio,
     run_python,
 )
-from structlearn.io import read_tagged
 
 TREEBANKS = {
     "ewt-upos": ("ud_english_ewt", "upos"),
@@ -25,10 +24,15 @@ TREEBANKS = {
     "lithuanian-xpos": ("ud_lithuanian_alksnis", "xpos"),
 }
 # Our options, and CRFsuite's algorithm.
-METHODS = {"default": ([], "ap"), "crf": (["--loss", "crf"], "lbfgs")}
+METHODS = {
+    "default": ([], "ap"),
+    "crf": (["--loss", "crf"], "lbfgs"),
+    "upos": (["--features", "upos"], "ap"),
+}
 RUNS = [
     *(f"{name}:default" for name in [*TREEBANKS, "wnut17"]),
     *(f"{name}:crf" for name in ["ewt-upos", "vietnamese", "wnut17"]),
+    "ewt-xpos:upos",
 ]
 
 
@@ -49,15 +53,20 @@ def measure(run, scratch):
     (train, test, label), (options, algorithm) = files(name), METHODS[method]
     ours, theirs = scratch / "ours", scratch / "theirs"
     seconds, peak = train_ours(train, ours, "--label", label, *options)
+    column = ["upos"] * (method == "upos")
     _, their_seconds, _ = run_python(
-        "-m", "benchmarks.crfsuite_peer", train, label, algorithm, theirs
+        "-m", "benchmarks.crfsuite_peer", train, label, algorithm, theirs, *column
     )
 
-    words, truth = read_tagged(test, label)
-    taggers = {"ours": sl.Tagger.load(ours).predict, "theirs": crfsuite_peer.load(theirs)}
+    words, truth = crfsuite_peer.read(test, label, *column)
+    tokens = [[{"word": w, "upos": u} for w, u in s] for s in words] if column else words
+    taggers = {
+        "ours": partial(sl.Tagger.load(ours).predict, tokens),
+        "theirs": partial(crfsuite_peer.load(theirs), words),
+    }
     report = sl.metrics.entity_report if name == "wnut17" else sl.metrics.label_report
-    scores = [report(truth, tag(words)).overall.f1 for tag in taggers.values()]
-    took = compare({who: partial(tag, words) for who, tag in taggers.items()}, rounds=2)
+    scores = [report(truth, tag()).overall.f1 for tag in taggers.values()]
+    took = compare(taggers, rounds=2)
     return [
         f"{name}, {method}",
         "{:.2%} / {:.2%}".format(*scores),

@@ -53,7 +53,7 @@ def model_file_size(kind: str, version: int, contents: Contents) -> int:
 def pack_strings(strings: Iterable[str]) -> NDArray[np.uint8]:
     """Many strings as a tensor, for `ModelFile.strings`: a JSON list, compressed by zlib."""
     text = json.dumps(list(strings), ensure_ascii=False, separators=(",", ":"))
-    return np.frombuffer(zlib.compress(text.encode("utf-8", "surrogatepass"), 4), np.uint8)
+    return np.frombuffer(zlib.compress(text.encode("utf-8", "surrogatepass"), 3), np.uint8)
 
 
 def _serialised(

@@ -43,16 +43,21 @@ def choose_solver(
 def make_solver(name: str, loss: str | None, **settings: Any) -> "Solver":
     """The named solver, with those of `settings` that it takes and that are not None.
 
-    With `partial`, it takes outputs that have unknown parts.
+    With `partial`, it takes outputs that have unknown parts: a dual solver runs inside `Latent`.
     """
     from structlearn import solvers
+    from structlearn.solvers.base import DualSolver
 
     kind = getattr(solvers, SOLVERS[name][0])
     settings |= {"loss": loss, "optimizer": "lbfgs" if name == "lbfgs" else None}
     taken = {field.name for field in dataclasses.fields(kind)}
     if settings.get("l1") and "l1" not in taken:
         raise InputError(f"the {name} solver takes no l1")
-    if settings.get("partial") and "partial" not in taken:
-        raise InputError(f"the {name} solver cannot learn from unknown labels")
     solver: Solver = kind(**{k: v for k, v in settings.items() if k in taken and v is not None})
-    return solver
+    if not settings.get("partial") or "partial" in taken:
+        return solver
+    if not isinstance(solver, DualSolver):
+        raise InputError(f"the {name} solver cannot learn from unknown labels")
+    rounds = ("max_passes", "max_seconds", "seed", "callback", "progress")
+    inner = dataclasses.replace(solver, max_seconds=None, callback=None, progress=False)
+    return solvers.Latent(inner, **{k: settings[k] for k in rounds if settings.get(k) is not None})

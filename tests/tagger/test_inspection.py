@@ -1,6 +1,7 @@
 """Looking inside a tagger, shrinking it, and labels that are unknown or given."""
 
 import itertools
+import random
 
 import pycrfsuite
 import pytest
@@ -85,6 +86,30 @@ def test_given_labels_are_kept(tagger):
         tagger.predict([SENTENCE], given=[["O", "I-P", None]])
     with pytest.raises(ValueError, match="'B-Z', which the tagger never saw"):
         tagger.predict([SENTENCE], given=[["B-Z", None, None]])
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"loss": "crf"}, {"solver": "gradient", "max_passes": 5}], ids=str
+)
+def test_it_learns_from_half_of_the_labels(settings):
+    (words, labels), rng = entities(250), random.Random(0)
+    half = [[label if rng.random() < 0.5 else None for label in row] for row in labels]
+    tagger = sl.Tagger(**settings).fit(words, half, dev=(words[:50], half[:50]))
+    assert tagger.classes_ == ["B-LOC", "B-PER", "I-LOC", "I-PER", "O"]
+    assert tagger.score(*entities(300, 1)) > 0.75  # 0.85 at best
+
+
+@pytest.mark.parametrize("solver", ["perceptron", "hmm"])
+def test_some_solvers_cannot_learn_from_unknown_labels(solver):
+    with pytest.raises(ValueError, match=f"{solver} solver cannot learn from unknown labels"):
+        sl.Tagger(solver=solver).fit([["a", "b"]], [["A", None]])
+
+
+@pytest.mark.parametrize("loss", ["hinge", "crf"])
+def test_l1_leaves_fewer_weights(loss):
+    plain, sparse = (sl.Tagger(1, loss=loss, l1=l1).fit(*entities(60)) for l1 in (None, 0.5))
+    assert len(sparse.state_features_) < len(plain.state_features_) / 3
+    assert sparse.score(*entities(300, 1)) > 0.7
 
 
 def test_unknown_labels_are_not_scored(tagger):

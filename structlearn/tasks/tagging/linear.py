@@ -85,8 +85,11 @@ class LinearScorer(Scorer):
             scores = len(self.label_set.labels) * xs.lengths.mean()
             settings["batch_size"] = settings["batch_size"] or max(int(_SCORES_AT_ONCE / scores), 1)
         else:
-            self.model = self._new_model(xs.num_features, sparse_grad=name == "gradient")
+            by_minibatch = name == "gradient" or (settings["partial"] and loss == "hinge")
+            self.model = self._new_model(xs.num_features, sparse_grad=by_minibatch)
             if name == "hmm":
+                if settings["partial"]:
+                    raise InputError("the hmm solver cannot learn from unknown labels")
                 fit_hmm(self.model, xs, ys)
                 return None
             if name == "lbfgs":  # the others visit few sentences at a time, and wait for a card
@@ -159,7 +162,7 @@ class LinearScorer(Scorer):
     def weights(self) -> tuple[Array, Array]:
         """The weights that are not zero, after their rising places in the flattened (F, K)."""
         weight = as_array(self.model.weight).reshape(-1)
-        kept = np.flatnonzero(weight)
+        kept = np.flatnonzero(weight != 0)
         return self.model.places[kept] if isinstance(self.model, PairChain) else kept, weight[kept]
 
     def finish(self) -> LinearChain:

@@ -23,7 +23,7 @@ from structlearn.tasks.tagging.scorer import Sentences
 from structlearn.tasks.tagging.vectors import WordVectors
 from structlearn.tasks.tagging.word_features import WordTable, parse_templates
 
-_SENTENCES_AT_ONCE, _WITH_VECTORS = 4096, 512  # their keys take twice the memory of their columns
+_SENTENCES_AT_ONCE, _WITH_VECTORS = 16384, 512  # their keys take twice the memory of their columns
 _MOST_TEMPLATES, _MOST_DICT_KEYS = 1000, 100
 
 
