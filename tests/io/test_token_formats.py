@@ -55,6 +55,8 @@ FORMS = {
     "a comment with a tab": lines("{w}\t{l}", above="# id {s}\tdomain=x\n"),
     "two hashes and a tab": lines("{w}\t{l}", above="## s{s}\tthe text\n"),
     "a setting with a tab": lines("{w}\t{l}", above="#id={s}\tdomain=x\n"),
+    "a comment with a tab above spaces": lines("{w} _ _ {l}", above="# id {s}\tdomain=x\n"),
+    "quoted words": lines('"{w}"\t{l}'),
     "labels first": lines("{l}\t{w}"),
     "a sentence id first": lines("{s},{w},{l}", between=""),
     "a document id and blank lines": lines("doc_{s} {w} {l}"),
@@ -157,6 +159,8 @@ def test_an_option_settles_it(write, content, options):
     [
         (lines("{l}\tw[0]={w}\tlen=3"), "CRFsuite.*--format"),
         (lines("{l}\tw={w}\tlen=3"), "CRFsuite"),
+        (lines("{l}\t{w}:1\tcap:0.5"), "CRFsuite"),
+        (inline("{}_{}").replace("-", "_"), "the labels hold a _ too"),
         (lines("{n} qid:{s} 4:1"), "SVM-HMM"),
         ("#FORMAT=WebAnno TSV 3.3\n\n" + lines("{s}-{n}\t0-1\t{w}\t_"), "WebAnno.*CoNLL 2002"),
         ("T1\tPER 0 8\tAna Lima\n", "brat"),
@@ -210,8 +214,9 @@ def test_a_refusal_names_the_cause(write, content, message):
         ("a\tB-LOC\nb\tB-loc\n", "'B-LOC' and 'B-loc' count as two"),
         ("it was good\tpos\nit was bad\tneg\n", "most words hold spaces"),
         ("7,a,X\n7,b,X\n\n7,c,X\n8,d,X\n8,e,X\n9,f,X\n", "one sentence id: 1, the first on line 3"),
+        ("#doc1\tnews\na\tX\n", "'#doc1' may be a comment"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_what_looks_wrong_gets_a_warning(write, content, message):
     with pytest.warns(DataWarning, match=message):

@@ -48,13 +48,15 @@ class Dialect(NamedTuple):
 
 
 def dialect_of(separator: str, lines: Sequence[str]) -> Dialect:
-    """CSV is quoted. Tabs and spaces are if the last cells are, or if `"` is written as in CSV."""
+    """CSV is quoted. So is a file whose first or last cells are, or that writes `"` as CSV does."""
     if separator in CSV_SEPARATORS:
         return Dialect(separator, True)
     rows = [[cell.strip() for cell in Dialect(separator).split(s.rstrip())] for s in lines]
     cells = {cell for row in rows for cell in row}
     ends = sum(len(row) > 1 and bool(QUOTED.fullmatch(row[-1])) for row in rows)
-    return Dialect(separator, ends > len(rows) / 2 or ('""""' in cells and '"' not in cells))
+    words = {row[0] for row in rows}
+    is_quoted = ends > len(rows) / 2 or (len(words) > 2 and all(map(QUOTED.fullmatch, words)))
+    return Dialect(separator, is_quoted or ('""""' in cells and '"' not in cells))
 
 
 def separator_in(header: str) -> str:

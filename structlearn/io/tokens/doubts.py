@@ -9,6 +9,7 @@ from structlearn.io.tokens.columns import Columns
 from structlearn.io.tokens.layout import Layout, Sentence, most
 from structlearn.io.tokens.records import Records
 from structlearn.labels.schemes import detect_scheme
+from structlearn.labels.spelling import nearest_spelling
 
 _ENOUGH_WORDS, _ENOUGH_SENTENCES, _LONG_SENTENCE = 10, 5, 2000
 _CHOOSE = "Choose the columns with --word and --label, or the format with --format"
@@ -33,6 +34,8 @@ def doubts(layout: Layout, words: Cells, labels: Cells) -> Iterator[str]:
         yield f"the labels {twins[0]!r} and {twins[1]!r} count as two; is one misspelled?"
     if most(word.count(" ") > 1 for word in islice(chain.from_iterable(words), 1000)):
         yield f"most words hold spaces, as whole sentences do. {_CHOOSE}"
+    if isinstance(layout, Columns) and (word := _comment_among(words, labels, counts)):
+        yield f'the word {word!r:.40} may be a comment; if so, write it as "# name = ..."'
     if len(words) >= _ENOUGH_SENTENCES and total == len(words):
         yield "every sentence has one word. Is there a blank line after each word?"
     if isinstance(layout, Columns) and total > _LONG_SENTENCE * len(words):
@@ -50,6 +53,19 @@ def _spelled_twice(labels: Collection[str]) -> tuple[str, str] | None:
         if key and seen.setdefault(key, label) != label:
             return seen[key], label
     return None
+
+
+def _comment_among(words: Cells, labels: Cells, counts: Counter[str]) -> str | None:
+    """A word that starts as a comment does, where one would stand, and has no word's label."""
+    suspects = [
+        (word, label)
+        for pair in islice(zip(words, labels, strict=True), 1000)
+        for place, (word, label) in enumerate(zip(*pair, strict=True))
+        if word[0] == "#" and word != label and (place == 0 or " " in word)
+    ]
+    found = Counter(label for _, label in suspects)
+    strays = set(nearest_spelling(counts).strays(found))
+    return next((w for w, s in suspects if found[s] == counts[s] and s in strays), None)
 
 
 def _of_columns(

@@ -15,7 +15,7 @@ from structlearn.io.tokens.text import Text, WordTag
 _LAYOUTS = (ConlluPlus, JsonTokens, JsonSpans, Conllu, SentenceRows, WordTag, Text, Columns)
 FORMATS = ("auto", *(layout.format for layout in _LAYOUTS))
 
-_FEATURE = r"[ \t][^\s=]+=\S+"
+_FEATURE = r"[ \t]([^\s=]+=\S+|[^\s=]+:[\d.]+)"
 _UNREAD = [  # what a file is, what to do about it, and the marks that it may start with
     (
         "WebAnno TSV",

@@ -63,7 +63,8 @@ class Table(Layout):
         if len(fields) != self.width or (not fields[-1] and " " in line.strip()):
             return True
         has_label = fields[-1] in self.last_cells or not Spelling().strays(fields[-1:])
-        return not (sentence.rows or has_label) and bool(_REMARK.match(fields[0]))
+        first = line.partition("\t")[0] if "\t" in line else fields[0]
+        return not (sentence.rows or has_label) and bool(_REMARK.match(first))
 
     def is_word(self, fields: list[str], sentence: Sentence, number: int) -> bool:
         """Whether a line of the right width holds a word."""

@@ -1,15 +1,18 @@
 """A sentence a line, with spaces between its words: alone, or as word/TAG."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Self
 
+from structlearn.errors import FileFormatError
 from structlearn.io.tokens.cells import Dialect
 from structlearn.io.tokens.columns import Columns, has_case
 from structlearn.io.tokens.layout import PREDICTED, Layout, Lines, Sample, Sentence, most
 from structlearn.io.tokens.table import data_lines, looks_like_a_comment
 
 _TAG_MARKS = "/_|"
+_ROLE = re.compile("._[BIMES]_.|._[^_]+_[BIMES]$")
 
 
 def _tokens(line: str) -> list[str]:
@@ -82,6 +85,10 @@ class WordTag(Layout):
         is_marked = have_tags(tokens) and have_tags([line[0] for line in lines])
         if not (certain or (is_marked and len(tokens) >= 1.5 * len(lines))):
             return None
+        entities = [token for token in tokens if not token.endswith("_O")]
+        if mark == "_" and len(entities) < len(tokens) and most(map(_ROLE.search, entities), 0.9):
+            problem = "in word_TAG the labels hold a _ too, so the words' ends are not known"
+            raise FileFormatError(sample.name, f"{problem}. Write them as word/TAG, or with B-")
         width = next((count for count in range(2, 20) if not have_tags(tokens, count)), 2)
         layout = cls(sample, width=width)
         layout.mark = mark
