@@ -30,11 +30,11 @@ _Scores = Callable[..., Tensor]
 
 
 def _chains(scores: _Scores, large: bool) -> Iterator[Chain]:
-    """The label counts pick each of the Triton tiles in turn."""
+    """Between them, the label counts hold a table in one warp, in several, and in none."""
     length = 150 if large else 4
     mask = torch.ones(2, length, dtype=torch.bool)
     mask[0, 1] = False
-    for labels in (5, 20, 50, 150) if large else (5,):
+    for labels in (20, 100, 150) if large else (5,):
         transitions = scores(labels, labels).fill_diagonal_(-inf)
         yield Chain(scores(2, length, labels), transitions, start=scores(labels), mask=mask)
     yield Chain(scores(2, length, 3), scores(2, length - 1, 3, 3), end=scores(3), mask=mask)
@@ -60,8 +60,8 @@ _FAMILIES: dict[str, Callable[[_Scores, bool], Iterator[Any]]] = {
 
 
 def _augmented_score(s: Any, y: Tensor) -> Any:
-    rival = s.loss_augmented_argmax(y)
-    return s.score(rival) + s.cost(y, rival)
+    found = s.loss_augmented_argmax(y)
+    return s.score(found) + s.cost(y, found)
 
 
 # Searches are compared by score, since ties may go either way.

@@ -45,3 +45,11 @@ def test_a_chain_loss_far_below_the_precision_of_float32(backend):
     loss.backward()
     assert loss.item() == pytest.approx(20 * e**-20, rel=1e-4)
     assert emissions.grad[0, 7].tolist() == pytest.approx([-(e**-20), e**-20], rel=1e-4)
+
+
+def test_the_gradient_of_confident_transitions_does_not_cancel(backend):
+    transitions = torch.zeros(2, 2, requires_grad=True)
+    s = sl.Chain(torch.tensor([[[20.0, 8]] * 65]), transitions, backend=backend)
+    sl.crf_loss(s, torch.zeros(1, 65, dtype=torch.int64)).backward()
+    wanted = [-128 * e**-12, 64 * e**-12, 64 * e**-12, 64 * e**-24]
+    assert transitions.grad.flatten().tolist() == pytest.approx(wanted, rel=2e-2)

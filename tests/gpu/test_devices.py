@@ -130,6 +130,9 @@ def test_back_ends_stay_on_their_device_and_never_wait(launches, module):
                 results += [chain.viterbi(*s._scores(), None, None, False)]
                 results += [chain.forward_backward(*s._scores(), None, True)]
                 results += [chain.margin(*s._scores(), y, *s._cost_rule(), True, True)]
+                results += [chain.weigh(*results[-1][1:], made.scores(2), 0.5)]
+                results += [chain.topk(*s._scores(), 2)]
+                results += [chain.sample(*s._scores(), made.scores(1, 2, 3))]
             else:
                 results += [boxes.log_partition(*s._maps(), True)]
                 results += [boxes.margin(*s._maps(), y, 1.0, True, True)]
@@ -168,6 +171,16 @@ def boxes_of(made, rows, size):
     return sl.Boxes(made.scores(rows, size, size), **options)
 
 
+@contextlib.contextmanager
+def torch_calls():
+    """The names of the outermost calls. Unlike a dispatch mode, a profiler changes no route."""
+    names = []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield names
+    calls = [event for event in profile.events() if event.name.startswith("aten::")]
+    names += [call.name.removeprefix("aten::") for call in calls if call.cpu_parent not in calls]
+
+
 @pytest.mark.parametrize(("build", "expected"), [(chain_of, 1 + 2 * 3), (boxes_of, 3 + 4 * 3)])
 def test_launches_and_torch_calls_do_not_grow_with_the_sizes(launches, build, expected):
     counts = []
@@ -175,12 +188,33 @@ def test_launches_and_torch_calls_do_not_grow_with_the_sizes(launches, build, ex
         made = Tensors("cpu")
         s = build(made, rows, size)
         launches.clear()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        with torch_calls() as calls:
             step(s, made.leaves)
         assert len(launches) == expected
-        calls = [event for event in profile.events() if event.name.startswith("aten::")]
-        counts.append(sum(call.cpu_parent not in calls for call in calls))
+        counts.append(len(calls))
     assert counts[0] == counts[1] == counts[2] > 0
+
+
+def is_work(name):
+    """Whether a torch call is neither a view nor an empty allocation."""
+    if name in ("to", "contiguous", "reshape"):  # these may copy
+        return True
+    op = getattr(torch.ops.aten, name)
+    return "empty" not in name and not getattr(op, op.overloads()[0]).is_view
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("bio", [False, True])
+def test_a_loss_and_its_backward_make_two_launches_and_at_most_ten_calls(launches, loss, bio):
+    layer = sl.nn.ChainLayer.from_labels(["O", "B-X", "I-X"], backend="triton")
+    emissions, y = torch.randn(2, 3, 3, requires_grad=True), torch.tensor([[1, 2, 0], [0, 1, 0]])
+    mask = torch.tensor([[1, 1, 1], [1, 1, 0]])
+    layer(emissions, mask)  # puts the constraints on the device
+    with torch_calls() as calls:
+        plain = sl.Chain(emissions, layer.transitions, backend="triton")
+        loss(layer(emissions, mask) if bio else plain, y).backward()
+    assert len(launches) == 2
+    assert 0 < sum(map(is_work, calls)) <= 10, calls
 
 
 def test_shared_transitions_need_no_memory_per_edge_and_position(launches):

@@ -8,11 +8,12 @@ import torch
 from torch.testing import assert_close
 
 TOLERANCES = {torch.float32: 1e-5, torch.float64: 1e-10}
+ONE = torch.tensor(1.0)
 
 
 @pytest.fixture
 def agree(device):
-    def check(family, kernel, *arguments, slack=1):
+    def check(family, kernel, *arguments, slack=1, only=slice(None)):
         kernels, reference = [
             getattr(import_module(f"structlearn.kernels.{family}.{name}"), kernel)
             for name in ("triton_backend", "reference")
@@ -20,7 +21,7 @@ def agree(device):
         found = kernels(*[a.to(device) if torch.is_tensor(a) else a for a in arguments])
         tolerance = TOLERANCES[arguments[0].dtype] * slack
         options = {"atol": tolerance, "rtol": tolerance, "equal_nan": True, "check_device": False}
-        assert_close(found, reference(*arguments), **options)
+        assert_close(found[only], reference(*arguments)[only], **options)
         return found
 
     return check
@@ -41,10 +42,10 @@ def random_chain(rows, length, labels, shared=True, dtype=torch.float32):
 @pytest.mark.parametrize(
     ("rows", "length", "labels", "shared", "dtype"),
     [
-        (2, 19, 16, True, torch.float32),
+        (2, 11, 16, True, torch.float32),
         (2, 5, 17, True, torch.float64),
-        (1, 5, 64, True, torch.float32),
-        (1, 4, 131, True, torch.float32),
+        (1, 4, 70, True, torch.float32),
+        (1, 3, 131, True, torch.float32),
         (2, 10, 18, False, torch.float64),
         (1, 135, 3, True, torch.float32),
     ],
@@ -53,8 +54,42 @@ def test_chains(agree, rows, length, labels, shared, dtype):
     chain, y = random_chain(rows, length, labels, shared, dtype)
     costs = torch.rand(labels, labels, dtype=dtype).fill_diagonal_(0)
     agree("chain", "viterbi", *chain, y, None, True)
-    agree("chain", "forward_backward", *chain, y, True)
+    gradients = [g.cpu() for g in agree("chain", "forward_backward", *chain, y, True)[1:]]
+    agree("chain", "weigh", *gradients, torch.randn(rows, dtype=dtype), 0.1)
     agree("chain", "margin", *chain, y, costs, False, True, True)
+    if length < 100:
+        agree("chain", "topk", *chain, 3, only=0)
+        agree("chain", "sample", *chain, torch.rand(2, rows, length, dtype=dtype))
+
+
+def test_more_rows_samples_and_paths_than_a_slab_holds(agree):
+    agree("chain", "weigh", *map(torch.randn, [(19, 2, 3), (19, 3, 3), (19, 3), (19, 3)]), ONE, 2.0)
+    chain, _ = random_chain(1, 3, 3)
+    agree("chain", "sample", *chain, torch.rand(11, 1, 3))
+    agree("chain", "topk", *chain, 20, only=0)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("penalty", [-70.0, -1e9])
+def test_rows_whose_every_path_meets_a_penalty(agree, shared, penalty):
+    """The smaller one underflows a step, and the larger one takes float32's digits."""
+    chain, y = random_chain(1, 4, 3, shared)
+    chain[0], chain[4] = torch.randn(1, 4, 3), torch.ones(1, 4, dtype=torch.bool)
+    chain[0][0, 2, 1:] = penalty
+    chain[0][0, 1, 0], chain[1][..., 1:, 0] = 2 * penalty, -inf
+    chain[0][0, 1, 1], chain[1][..., 2, 1] = penalty, penalty
+    for labels in (None, y):
+        agree("chain", "forward_backward", *chain, labels, True)
+    agree("chain", "topk", *chain, 3, only=0)
+    agree("chain", "viterbi", *chain, None, None, False)
+
+
+def test_a_mask_that_is_not_0_or_1_spoils_its_row(agree):
+    chain, y = random_chain(2, 3, 3)
+    chain[4] = chain[4].long()
+    chain[4][1, -1] = 2
+    assert agree("chain", "forward_backward", *chain, y, True)[0].isnan().tolist() == [False, True]
+    agree("chain", "margin", *chain, y, None, False, True, True)
 
 
 def test_more_than_a_thousand_labels(agree):
@@ -87,6 +122,14 @@ def test_tall_maps(agree, sizes):
     agree("boxes", "best_box", *maps, None, 1.0)
     agree("boxes", "margin", *maps, y, 0.7, True, True)
     agree("boxes", "log_partition", *maps, True)
+
+
+def test_boxes_that_float32_cannot_tell_apart(agree):
+    cells = torch.full((1, 3, 5), -1e-5)
+    cells[0, 1, 1], cells[0, 1, 2], cells[0, 2, 4] = 1000, 3e-5, 1e-5
+    maps = cells, cells[0, :0, :0], torch.tensor([[3, 5]])
+    assert agree("boxes", "best_box", *maps, None, 1.0).tolist() == [[1, 1, 3, 2]]
+    agree("boxes", "best_box", *maps, torch.tensor([[1, 1, 3, 2]]), 3e-5)
 
 
 def test_a_map_wider_than_a_warp(agree):

@@ -32,8 +32,8 @@ def viterbi(
 ) -> Tensor:
     """See `reference.viterbi`."""
     chain = emissions, transitions, start, end, mask
-    unused = mask.new_empty(0, dtype=torch.float64), *[start.new_empty(0)] * 4
-    return _search(chain, labels, costs, normalize, labels is not None, False, *unused, False)
+    results = mask.new_empty(0, dtype=torch.float64), *[start.new_empty(0)] * 4
+    return _search(chain, labels, costs, results, (normalize, labels is not None, False, False))
 
 
 def forward_backward(
@@ -69,7 +69,7 @@ def margin(
     """See `reference.margin`."""
     chain = emissions, transitions, start, end, mask
     results = _empty_results(emissions, transitions, need_gradients)
-    _search(chain, labels, costs, normalize, with_cost, True, *results, need_gradients)
+    _search(chain, labels, costs, results, (normalize, with_cost, True, need_gradients))
     return results
 
 
@@ -133,19 +133,16 @@ def _search(
     chain: _Chain,
     labels: Tensor | None,
     costs: Tensor | None,
-    normalize: bool,
-    with_cost: bool,
-    need_values: bool,
-    *results: Tensor | bool,
+    results: tuple[Tensor, ...],
+    flags: tuple[bool, ...],
 ) -> Tensor:
-    """The best paths (B, T). `results` are the kernel's arguments from `values` on."""
-    paths = chain[4].new_empty(chain[4].shape, dtype=torch.int64)
+    """The best paths (B, T). `flags` are those of `viterbi_rows`, from `normalize` on."""
+    _, _, start, _, mask = chain
+    paths = mask.new_empty(mask.shape, dtype=torch.int64)
     truths = paths if labels is None else labels.contiguous()
-    table = (chain[2] if costs is None else costs).contiguous()
-    flags = map(int, (costs is not None, normalize, with_cost, need_values))
-    _launch_rows(
-        viterbi_rows, chain, 0, paths, truths, table, *flags, *results[:5], int(results[5])
-    )
+    table = (start if costs is None else costs).contiguous()
+    switches = map(int, (costs is not None, *flags))
+    _launch_rows(viterbi_rows, chain, 0, paths, truths, table, *results, *switches)
     return paths
 
 
@@ -165,7 +162,8 @@ def _tile(num_labels: int, by_position: bool, item_size: int) -> dict[str, int]:
     """The kernels' constants, and Triton's options.
 
     A step is bound by latency, and warps wait for each other at every reduction. So a row gets as
-    few as can hold its table in registers, at 128 to a thread.
+    few as can hold its table in registers, at 128 to a thread. Slabs are smaller beside such a
+    table, since they are then outside the K² loop, and their size costs time to compile.
     """
     width = max(8, 1 << (num_labels - 1).bit_length())
     registers = width**2 * item_size // 4

@@ -57,9 +57,8 @@ def _loss(row: Lattice, alphas: Pointer, labels: Pointer) -> Scalar:
         top, true = tl.max(scores, 1), tl.max(tl.where(is_true, scores, -INF), 1)
         others = tl.sum(tl.where(is_true, 0.0, tl.exp(scores - top[:, None])), 1)
         losses = (top - true) + log_of_sum(tl.exp(true - top), others)
-        total += tl.where(begin + tl.arange(0, row.slab.shape[0]) < row.length, losses, 0.0).to(
-            tl.float64
-        )
+        live = begin + tl.arange(0, row.slab.shape[0]) < row.length
+        total += tl.where(live, losses, 0.0).to(tl.float64)
     return as_loss(tl.sum(total, 0))
 
 
@@ -74,7 +73,7 @@ def _truth(row: Lattice, truths: Group, step: Scalar) -> Scalar:
 def _emit(
     row: Lattice, of_emissions: Pointer, step: Scalar, weights: Block, truth: Scalar
 ) -> Group:
-    """Store the gradient of `step`, whose marginals are as `weights`. Returns those, and it."""
+    """The marginals of `step`, in proportion to `weights`, and its gradient, which is stored."""
     marginals = weights / tl.sum(weights, 0)
     others = tl.sum(tl.where(row.j == truth, 0.0, marginals), 0)
     gradient = tl.where(row.j == truth, -others, marginals)
@@ -83,7 +82,7 @@ def _emit(
 
 
 @helper
-def _retreat_by_slabs(
+def _step_back_by_slabs(
     row: Lattice, alphas: Pointer, of_transitions: Pointer, step: Scalar, known: Group
 ) -> Block:
     """The marginals of the step before `step`, in log space. Adds the gradient of the move."""
@@ -107,10 +106,10 @@ def _retreat_by_slabs(
 
 
 @helper
-def _retreat(
+def _step_back(
     row: Lattice, alphas: Pointer, of_transitions: Pointer, step: Scalar, known: Group, held: Group
 ) -> Block:
-    """`_retreat_by_slabs` for a RESIDENT table, in scaled probabilities unless they underflow.
+    """The same for a RESIDENT table, in scaled probabilities unless they underflow.
 
     The probability of a move is exp(alpha) · table · *factor*. The factors replace the arrivals,
     for `_count_moves`. Moves into the true label are counted here, each as the true move is taken
@@ -120,7 +119,7 @@ def _retreat(
     table, peaks = held
     logs = tl.where(marginals > 0, arrivals - peaks, 0.0)
     if any_of(logs < LOG_TINY):
-        weights = _retreat_by_slabs(row, alphas, of_transitions, step, known)
+        weights = _step_back_by_slabs(row, alphas, of_transitions, step, known)
         factors = tl.zeros_like(marginals)
         tl.debug_barrier()
     else:
@@ -140,7 +139,7 @@ def _retreat(
 
 @helper
 def _count_moves(row: Lattice, alphas: Pointer, of_transitions: Pointer) -> None:
-    """Add the probabilities of the moves that `_retreat` has left as factors."""
+    """Add the probabilities of the moves that `_step_back` has left as factors."""
     tl.debug_barrier()
     counts = tl.zeros((row.j[:, None] + row.j).shape, alphas.dtype.element_ty)
     for step in range(1, row.length):
@@ -175,9 +174,9 @@ def _backward(
         known = marginals, arrivals, previous_truth, truth
         tl.debug_barrier()
         if RESIDENT:
-            weights = _retreat(row, alphas, of_transitions, step, known, held)
+            weights = _step_back(row, alphas, of_transitions, step, known, held)
         else:
-            weights = _retreat_by_slabs(row, alphas, of_transitions, step, known)
+            weights = _step_back_by_slabs(row, alphas, of_transitions, step, known)
         truth = previous_truth
         marginals, gradient = _emit(row, of_emissions, step - 1, weights, truth)
     store_labels(row, of_start, gradient, True)

@@ -1,0 +1,183 @@
+"""Checks and times the kernels on this machine's CUDA card, and writes one result file.
+
+It needs no data and no network, and keeps to eight minutes. With no card, a small run goes through
+the same code on the CPU. `benchmarks.card_report` makes the docs' table and plot from such files.
+"""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import date
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from torch.testing import assert_close
+
+import structlearn as sl
+from benchmarks import card_report, oracles
+from benchmarks.harness import describe_machine, time_calls
+
+PACKAGES = ("torch", "triton", "numba", "pytorch-crf", "torch-struct")
+# The arguments of each pytest process. They run at once, since most of their time is compiling.
+TESTS = {
+    "cuda": [f"tests/gpu/test_{name}.py -m cuda" for name in ("conformance", "cases", "tiles")],
+    "cpu": ["tests/conformance/test_chain.py -k numba"],
+}
+TESTS_END, TIMINGS_END = 240, 370  # seconds into the run; the training steps get the rest
+
+
+def run_tests(device, deadline):
+    """The conformance tests, with the known answers and the tiles. Returns pytest's summaries."""
+    environment = os.environ | {"STRUCTLEARN_EXAMPLES": "25" if device == "cuda" else "2"}
+    options = {"cwd": card_report.ROOT, "env": environment, "stderr": subprocess.STDOUT}
+    runs = []
+    for arguments in TESTS[device]:
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *arguments.split()]
+        log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        runs.append((subprocess.Popen(command, stdout=log, **options), log))
+    summaries, failures = [], []
+    for arguments, (process, log) in zip(TESTS[device], runs, strict=True):
+        try:
+            process.wait(max(deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            process.kill()
+            failures.append(f"pytest {arguments} ran out of time")
+        with log:
+            log.seek(0)
+            output = log.read().strip()
+        summaries.append(output.rpartition("\n")[2])
+        if process.wait() != 0 or " passed" not in summaries[-1]:
+            failures.append(output[-4000:])
+    if failures:
+        raise AssertionError("\n".join(failures))
+    return {"summaries": summaries}
+
+
+class Training:
+    """A linear layer under a BIO chain with an integer mask, and both of its losses."""
+
+    def __init__(self, size, device, validate=True):
+        torch.manual_seed(0)
+        rows, length, labels = size
+        names = ["O", *[f"{prefix}-{n}" for n in range(labels // 2) for prefix in "BI"]]
+        self.layer = sl.nn.ChainLayer.from_labels(names, validate=validate).to(device)
+        self.linear = torch.nn.Linear(64, len(names), device=device)
+        self.parameters = [*self.linear.parameters(), *self.layer.parameters()]
+        self.x = torch.randn(rows, length, 64, device=device)
+        self.mask = (torch.arange(length) <= torch.randint(length, (rows, 1))).long().to(device)
+        self.y = self.layer(self.linear(self.x), self.mask).sample(1)[0]
+
+    def loss(self, x, mask, y):
+        chain = self.layer(self.linear(x), mask)
+        return sl.crf_loss(chain, y) + sl.hinge_loss(chain, y)
+
+    def step(self, loss):
+        value = loss(self.x, self.mask, self.y)
+        return value.detach(), *torch.autograd.grad(value, self.parameters)
+
+    def race(self, step):
+        """Check `step` against the plain one on new inputs, and give the seconds of each."""
+        for _ in range(4):  # a compiled step is recorded as a graph only after a few runs
+            self.x.normal_()
+            found = [result.clone() for result in step()]
+            assert_close(found, list(self.step(self.loss)), rtol=1e-3, atol=1e-3)
+        return {"seconds": self._time(step), "eager": self._time(lambda: self.step(self.loss))}
+
+    def _time(self, step):
+        return statistics.median(time_calls(lambda: step()[0].item(), 0.1))
+
+
+def compiled_step(size, device):
+    training = Training(size, device)
+    loss = torch.compile(training.loss, mode="reduce-overhead", fullgraph=True)
+    return training.race(lambda: training.step(loss))
+
+
+def captured_step(size, device):
+    training = Training(size, device, validate=False)
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        training.step(training.loss)  # kernels are compiled before the capture
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = training.step(training.loss)
+
+    def replay():
+        graph.replay()
+        return results
+
+    return training.race(replay)
+
+
+def attempt(name, check):
+    """What `check` found, or how it failed: a result file is worth most when something does."""
+    print(f"{name} ...", flush=True)
+    try:
+        return {"passed": True, **(check() or {})}
+    except Exception as error:
+        traceback.print_exc()
+        return {"passed": False, "error": f"{type(error).__name__}: {error}"}
+
+
+def describe(device):
+    installed = {each.name for each in metadata.distributions()}
+    versions = {name: metadata.version(name) for name in PACKAGES if name in installed}
+    card = torch.cuda.get_device_properties(0) if device == "cuda" else None
+    return {
+        "card": card and card.name,
+        "capability": card and f"sm_{card.major}{card.minor}",
+        "machine": describe_machine(),
+        "threads": torch.get_num_threads(),
+        "versions": {"structlearn": sl.__version__, "CUDA": torch.version.cuda, **versions},
+        "date": date.today().isoformat(),
+    }
+
+
+def run(device, small):
+    began, plan = time.monotonic(), oracles.SMALL_SIZES if small else oracles.SIZES
+    size = plan[oracles.ChainProblem][0]
+    timings = oracles.Timings(sorted({"cpu", device}), seconds=0 if small else 0.1)
+    checks = {
+        "conformance": lambda: run_tests(device, began + TESTS_END),
+        "benchmark": lambda: timings.measure_all(plan, began + TIMINGS_END),
+        "compiled step": lambda: compiled_step(size, device),
+    }
+    if device == "cuda":  # last, since a capture that fails can leave the card unusable
+        checks["captured step"] = lambda: captured_step(size, device)
+    result = describe(device)
+    result["centres"] = [dict(zip(k.axes, plan[k][0], strict=True)) for k in plan]
+    result["checks"] = {name: attempt(name, check) for name, check in checks.items()}
+    return result | {"seconds": time.monotonic() - began, "timings": list(timings.rows.values())}
+
+
+def main(argv=None):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, help="a folder: benchmarks/cards, or build if small")
+    parser.add_argument("--sizes", choices=["small", "full"], help="by default, full on a card")
+    arguments = parser.parse_args(argv)
+    small = arguments.sizes == "small" if arguments.sizes else device == "cpu"
+    folder = arguments.out or (Path("build") if small or device == "cpu" else card_report.CARDS)
+    folder.mkdir(parents=True, exist_ok=True)
+    warnings.filterwarnings("ignore", module="torch")
+
+    result = run(device, small)
+    path = folder / (re.sub(r"\W+", "-", result["card"] or "cpu").lower() + ".json")
+    path.write_text(json.dumps(result, indent=1) + "\n")
+    print(f"\n{card_report.details(result)}\n\n{card_report.summary([result])}\n\nWrote {path}")
+    return 0 if all(check["passed"] for check in result["checks"].values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
