@@ -34,8 +34,7 @@ def from_raw_text(tagger, path):
         for entity in found
     )
     f1 = 2 * sum(right for _, right in judged) / (len(judged) + sum(map(len, truths)))
-    halves = np.array_split(np.array(judged), 2)
-    return [f"{f1:.2%}", *("{:.3f} / {:.3f}".format(*half.mean(0)) for half in halves)]
+    return f1, [half.mean(0) for half in np.array_split(np.array(judged), 2)]
 
 
 def measure(name, part, scratch):
@@ -51,7 +50,8 @@ def measure(name, part, scratch):
     for max_size in ("0.3MB", None):
         sl.Tagger(max_size=max_size).fit(*read_tagged(train, "3")).save(model)
         row.append(describe(sl.Tagger.load(model).predict))
-    return row + from_raw_text(sl.Tagger.load(model), test)
+    f1, halves = from_raw_text(sl.Tagger.load(model), test)
+    return [*row, f"{f1:.2%}", *("{:.3f} / {:.3f}".format(*half) for half in halves)]
 
 
 def main():

@@ -7,7 +7,9 @@ import pytest
 from pytest import approx
 
 import structlearn as sl
+from benchmarks.entities import from_raw_text
 from structlearn.errors import StructlearnWarning
+from structlearn.io import read_tagged
 from tests.tagger.corpus import as_text, entities
 
 
@@ -48,6 +50,15 @@ def test_a_confidence_is_the_share_that_is_right(tagger, how, tmp_path):
     low, high = (half.mean(0) for half in np.array_split(np.array(judged), 2))
     assert low[1] < 0.75 < 0.95 < high[1]
     assert (low[0], high[0]) == approx((low[1], high[1]), abs=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:repaired")
+def test_real_entities_from_raw_text(data):
+    train, dev = (data / "uner_danish_ddt" / f"da_ddt-ud-{p}.iob2.gz" for p in ("train", "dev"))
+    tagger = sl.Tagger().fit(*read_tagged(train, "3"))
+    f1, halves = from_raw_text(tagger, dev)
+    assert f1 > tagger.score(*read_tagged(dev, "3")) - 0.03 > 0.7
+    assert [confidence for confidence, _ in halves] == approx([r for _, r in halves], abs=0.1)
 
 
 def test_the_users_own_tokens(tagger):

@@ -15,7 +15,7 @@ import structlearn as sl
 from benchmarks.data import treebank
 from structlearn.errors import DataWarning, FileFormatError, NotFittedError
 from structlearn.io import read_tagged
-from structlearn.io.model_file import ModelFile, write_model_file
+from structlearn.io.model_file import ModelFile, pack_strings, write_model_file
 from structlearn.labels import schemes
 from structlearn.tasks.tagging.demo import UNSEEN_SENTENCES, train_demo_tagger
 from structlearn.tasks.tagging.hashing import FeatureIndex, hash_strings
@@ -201,6 +201,11 @@ DAMAGE = {
     "no labels": lambda arrays, details: details.update(labels=[]),
     "scheme": lambda arrays, details: details.update(scheme="BMES"),
     "template": lambda arrays, details: details.update(templates=["lower[99]"]),
+    "names": lambda arrays, details: arrays.update(feature_names=pack_strings(["bias"])),
+    "strings": lambda arrays, details: arrays["feature_names"].fill(7),
+    "keys": lambda arrays, details: details.update(keys={"columns": [1], "others": []}),
+    "calibration": lambda arrays, details: details.update(calibration=[0.0, 1.0, 0.0]),
+    "tokenizer": lambda arrays, details: details["tokenizer"].update(whole=[1]),
     "params": lambda arrays, details: details.update(params={"model_": 1}),
 }
 

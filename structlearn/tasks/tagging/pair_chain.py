@@ -37,7 +37,8 @@ class PairChain(nn.Module):
         frequent = np.argsort(-np.bincount(columns), kind="stable")
         frequent = frequent[: _WEIGHTS_OF_FREQUENT_FEATURES // count, None]
         occurring = (columns * np.int64(count) + labels)[labels >= 0]
-        self.places = np.union1d(occurring, frequent * count + np.arange(count))  # in (F, K)
+        places = np.sort(np.append(occurring, frequent * count + np.arange(count)))
+        self.places = places[np.diff(places, prepend=-1) > 0]  # in the flattened (F, K)
         sizes = np.bincount(self.places // count, minlength=xs.num_features)
         self._pairs = bounds_of(sizes), (self.places % count).astype(np.int32)
         self.moves, self.weight = moves, zero_weights(len(self.places)).float()

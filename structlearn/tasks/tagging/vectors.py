@@ -16,7 +16,7 @@ from structlearn.tasks.tagging.entries import Entries, dense_entries
 
 _MOST_WORDS = 200_000  # apart from those of the training data; files list frequent words first
 _MOST_AXES, _AXES_OF_NEIGHBOURS = 128, 16
-_LENGTH = 3.0  # a vector weighs as much as nine other features
+_LENGTH = 2.0  # a vector weighs as much as four other features
 
 
 def _spellings(word: str) -> tuple[str, str]:
