@@ -97,7 +97,8 @@ class _Posterior:
             some = spans[first : first + size]
             places = self.lengths.new_tensor([(row, *span[1:]) for row, span in some])
             of_type = self.joins.new_tensor([[t == s.type for t in self.types] for _, s in some])
-            yield from self._forward(*places.T, of_type).tolist()
+            rows, starts, ends = places.T
+            yield from self._forward(rows, starts, ends, of_type).tolist()
 
     def _forward(self, rows: Tensor, starts: Tensor, ends: Tensor, of_type: Tensor) -> Tensor:
         """Run the forward pass again over S spans and the position after each, keeping to them."""

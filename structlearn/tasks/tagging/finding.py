@@ -1,7 +1,7 @@
 """From raw text to spans with character offsets."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -31,10 +31,11 @@ def read_tokenizer(file: ModelFile) -> Tokenizer:
     """The tokeniser in a model file. Version 1 has none, and gets Unicode's plain rules."""
     if file.version == 1:
         return Tokenizer()
-    saved, plain = file.detail("tokenizer", dict), asdict(Tokenizer()) | {"whole": []}
+    saved: dict[str, Any] = file.detail("tokenizer", dict)
+    plain = asdict(Tokenizer(whole=[]))
     sound = saved.keys() == plain.keys() and all(type(saved[k]) is type(plain[k]) for k in plain)
     file.require(sound and set(map(type, saved["whole"])) <= {str}, "its tokenizer is not one")
-    return Tokenizer(**saved | {"whole": tuple(saved["whole"])})
+    return replace(Tokenizer(**saved), whole=tuple(saved["whole"]))
 
 
 def with_tokens(texts: Any, tokens: Any) -> Iterator[tuple[str, Iterable[Any]]]:
@@ -99,7 +100,7 @@ def checked_tokens(text: str, tokens: Iterable[Any]) -> list[Token]:
 
 
 def _as_token(text: str, given: Any) -> Token:
-    parts = [given.get("start"), given.get("end")] if isinstance(given, Mapping) else given
+    parts: Any = [given.get("start"), given.get("end")] if isinstance(given, Mapping) else given
     parts = parts.tolist() if hasattr(parts, "tolist") else parts
     if not (
         isinstance(parts, Sequence)

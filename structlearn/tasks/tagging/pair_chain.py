@@ -15,7 +15,7 @@ from structlearn.models.linear_chain import LinearChain
 from structlearn.models.packed import Packed, bounds_of
 from structlearn.structures.chain import Chain
 
-_WEIGHTS_OF_FREQUENT_FEATURES = 2_000_000
+_WEIGHTS_OF_FREQUENT_FEATURES = 5_000_000
 
 
 class PairChain(nn.Module):
@@ -47,7 +47,8 @@ class PairChain(nn.Module):
         """The chains of B sparse matrices (T_i, F)."""
         values = _product(self.weight, xs.rows, self._pairs, self.moves.num_labels)
         emissions, mask = xs.unpack(values)
-        return replace(self.moves([]), emissions=emissions, mask=mask)
+        empty: Chain = self.moves([])
+        return replace(empty, emissions=emissions, mask=mask)
 
 
 class _Product(torch.autograd.Function):

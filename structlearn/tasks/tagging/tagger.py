@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, asdict, dataclass
 from importlib import import_module
-from typing import Any, Self, overload
+from typing import Any, Self, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,8 @@ from structlearn.tasks.tagging.linear import LinearScorer
 from structlearn.tasks.tagging.scorer import Scorer, Sentences
 from structlearn.tasks.tagging.token_features import as_sentences, first_token, paired, words_of
 from structlearn.tasks.tagging.training import BestPass, Examples, resolved_params
+
+_Answer = TypeVar("_Answer")
 
 
 @dataclass(eq=False, repr=False)
@@ -203,6 +205,7 @@ class Tagger(Estimator):
     ) -> None:
         """Train and keep a scorer. One that is too large is cut down, and trained again."""
         best, limit = dev and BestPass(scorer, *dev), scorer.params["max_size"]
+        again, options = False, {"sample_weight": examples.weights} | saving
 
         def size_of(candidate: Scorer) -> int:
             trial = copy(self)
@@ -220,7 +223,6 @@ class Tagger(Estimator):
             self._scorer, self.tokenizer_, self._calibration = scorer, tokenizer, None
             return scorer.model
 
-        again, options = False, {"sample_weight": examples.weights} | saving
         self._train(lambda: scorer.train(examples.X, examples.ys, best, **options), finish)
         if again:
             self._learn(copy(scorer), tokenizer, examples, dev)
@@ -344,7 +346,9 @@ class Tagger(Estimator):
     def _encode(self, X: Sentences) -> Sequence[Any]:
         return self._fitted().encode(self._tokens(X))
 
-    def _for_each(self, X: Sentences, question: Callable[[Chain], Iterable[Any]]) -> list[Any]:
+    def _for_each(
+        self, X: Sentences, question: Callable[[Chain], Iterable[_Answer]]
+    ) -> list[_Answer]:
         """Each sentence's answer, from its chain at the calibrated temperature."""
         xs, scaled = self._encode(X), (self._calibration or Calibration()).scaled
         return decoding.for_each(self._scorer, xs, lambda chain, _: question(scaled(chain)))

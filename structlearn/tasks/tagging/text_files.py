@@ -28,7 +28,8 @@ def find_in_file(
     number = 1
     with open_output(output) as stream:
         for lines in read_line_batches(path, encoding):
-            records, tokens = [], []
+            records: list[dict[str, Any]] = []
+            tokens = []
             for line in lines:
                 try:
                     records.append(_record(line) if jsonl else {"text": line})

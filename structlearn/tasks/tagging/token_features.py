@@ -205,7 +205,7 @@ class TokenFeatures:
 
     def contents(self) -> Contents:
         """What `read` needs."""
-        lists = {
+        lists: dict[str, Any] = {
             "feature_names": self.names,
             "lexicon": self.lexicon and self.lexicon.lines,
             "vector_words": self.vectors and self.vectors.rows,

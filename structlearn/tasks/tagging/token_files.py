@@ -67,9 +67,8 @@ def _feature_columns(
     remedy = f"the model needs the features {', '.join(keys)}; choose with --features and --format"
     if chosen is None and (numbers := [int(name) for name in names if name.isdecimal()]):
         trained = _trained_on(tagger, file)  # leaving the labels out moves the columns after them
-        moved = trained.get("width") != layout.width and trained.get("label") in map(
-            str, range(max(numbers))
-        )
+        earlier = [str(number) for number in range(max(numbers))]
+        moved = trained.get("width") != layout.width and trained.get("label") in earlier
         if moved or not trained:
             raise layout.error(
                 f"as {layout.format}, its columns are not those of training: {remedy}"

@@ -98,7 +98,8 @@ class Examples(NamedTuple):
         return (rest, held) if count >= FEWEST_SPANS and has_weight else None
 
     def _take(self, indices: list[int]) -> "Examples":
-        X, y, ys = ([items[index] for index in indices] for items in self[:3])
+        columns: list[Any] = [[items[index] for index in indices] for items in self[:3]]
+        X, y, ys = columns
         weights = None if self.weights is None else np.asarray(self.weights)[indices]
         return Examples(X, y, ys, weights)
 

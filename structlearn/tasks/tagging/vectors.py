@@ -77,7 +77,7 @@ def _principal(vectors: Sequence[Any]) -> Array:
     table /= np.abs(table).max() or 1
     table = table @ np.linalg.eigh(table.T @ table)[1][:, ::-1][:, :_MOST_AXES]
     table *= _LENGTH / (np.sqrt(np.square(table).sum(1).mean()) or 1)
-    return table.astype(np.float16)
+    return np.asarray(table, np.float16)
 
 
 def _read(path: PathLike, wanted: set[str], encoding: str | None) -> Iterator[tuple[str, Array]]:
