@@ -13,6 +13,7 @@ from sklearn.svm import LinearSVC
 
 import structlearn as sl
 from benchmarks import numpy_frank_wolfe
+from benchmarks.any_model import MODELS
 from benchmarks.data import ocr_words
 from benchmarks.harness import (
     data_folder,
@@ -29,12 +30,8 @@ C, OPTIMUM = 0.1, 246.154  # a known lower bound, for the solver that has none o
 DUAL = {"FrankWolfe": FrankWolfe, "CuttingPlane": CuttingPlane, "OneSlack": OneSlack}
 
 
-class GeneralChain(sl.models.LinearChain):
-    """A subclass gets no compiled loops, so it stands for a user's own model."""
-
-
-def fit(solver, xs, ys, kind=sl.models.LinearChain):
-    model = kind(128, 26, boundary=False)
+def fit(solver, xs, ys, kind="LinearChain"):
+    model = MODELS[kind]()
     return model, solver.fit(model, xs, ys)
 
 
@@ -43,9 +40,9 @@ def ocr(plot):
     baseline = numpy_frank_wolfe.fit(xs, ys, 26, C, 5e-3)
     yield ["NumPy baseline", f"{baseline[-1].seconds:.1f} s", "1×", "", "", ""]
     curves = {"NumPy baseline": [(row.seconds, row.passes, row.gap) for row in baseline]}
-    runs = [(name, kind, {}, sl.models.LinearChain) for name, kind in DUAL.items()]
-    runs += [("OneSlack, cache_size=10", OneSlack, {"cache_size": 10}, sl.models.LinearChain)]
-    runs += [(f"{name}, any model", kind, {}, GeneralChain) for name, kind in DUAL.items()]
+    runs = [(name, kind, {}, "LinearChain") for name, kind in DUAL.items()]
+    runs += [("OneSlack, cache_size=10", OneSlack, {"cache_size": 10}, "LinearChain")]
+    runs += [(f"{name}, any model", kind, {}, "a plain module") for name, kind in DUAL.items()]
     for name, kind, options, model_kind in runs:
         fit(kind(C, tol=0.5, **options), xs[:20], ys[:20], model_kind)  # loads the kernels
         to_half_a_percent = partial(fit, kind(C, tol=5e-3, **options), xs, ys, model_kind)
@@ -102,7 +99,7 @@ def seconds_per_pass(name, count):
     """Ten passes over `count` words, with C such that the sizes are equally hard."""
     xs, ys = (side[:count] for side in ocr_words(data_folder())[1])
     solver, _, general = name.partition(", ")
-    kind = GeneralChain if general else sl.models.LinearChain
+    kind = "a plain module" if general else "LinearChain"
     fit(DUAL[solver](tol=0.5), xs[:5], ys[:5], kind)
     history = fit(DUAL[solver](70 / count, max_passes=10), xs, ys, kind)[1].history
     return (history[-1].seconds - history[0].seconds) / history[-1].passes

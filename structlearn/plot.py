@@ -53,9 +53,10 @@ def convergence(
     for name, result in named.items():
         if not isinstance(result, Result):
             raise InputTypeError(f"a result must come from a solver's fit, got {result!r:.60}")
-        if gap and result.dual is None:
+        if gap and result.gap is None:
             which = f"{name!r}" if named is results else "this result"
-            raise InputError(f"{which} has no lower bound, and so no gap")
+            lacking = "lower" if result.dual is None else "certified upper"
+            raise InputError(f"{which} has no {lacking} bound, and so no gap")
 
     ax = _axes(ax, 5.5, 3.5)
     entries: list[tuple[Artist, str]] = []

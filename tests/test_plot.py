@@ -139,6 +139,7 @@ def test_arcs_run_from_head_to_word():
         (lambda: plot.convergence({}), "empty"),
         (lambda: plot.convergence(None), "solver's fit"),
         (lambda: plot.convergence({"p": PRIMAL}, gap=True), "'p' has no lower bound"),
+        (lambda: plot.convergence(Result(4, 3, False, [], bound_gap=None), gap=True), "certified"),
         (lambda: plot.transitions(np.ones((2, 3))), r"\(K, K\)"),
         (lambda: plot.transitions(np.eye(2), ["a"]), "2 entries"),
         (lambda: plot.marginals(np.ones((1, 2, 2))), "one example"),

@@ -31,6 +31,16 @@ class FromFunctions(OffersSteps):
         exact: False if the two searches are approximate.
         upper_bound: for approximate searches, `upper_bound(x, y_true, w)`, a number that no
             w·φ(x, y) + Δ(y_true, y) exceeds. If `y_true` is None, there is no Δ.
+
+    >>> model = FromFunctions(
+    ...     2,
+    ...     joint_feature=lambda x, y: x[y],
+    ...     cost=lambda y_true, y: y != y_true,
+    ...     argmax=lambda x, w: (x @ w).argmax(),
+    ...     loss_augmented_argmax=lambda x, y, w: (x @ w + (torch.arange(2) != y)).argmax(),
+    ... )
+    >>> model([torch.eye(2).double()]).loss_augmented_argmax(torch.tensor([0]))
+    tensor([1])
     """
 
     def __init__(

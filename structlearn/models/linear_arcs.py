@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import nan
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class LinearArcs(LinearModel):
         sparse_grad: whether integer and sparse inputs give `weight` a sparse gradient. Then a step
             costs nothing for the features that it does not see. Turn it off for Adam, for
             `torch.func` and for float16 weights.
-        projective, single_root, backend, validate: passed on to the `Dependencies`.
+        projective, single_root, costs, backend, validate: passed on to the `Dependencies`.
     """
 
     def __init__(
@@ -40,11 +40,12 @@ class LinearArcs(LinearModel):
         *,
         projective: bool = False,
         single_root: bool = True,
+        costs: Literal["hamming", "normalized"] = "hamming",
         sparse_grad: bool = True,
         backend: Backend = "auto",
         validate: bool = True,
     ) -> None:
-        super().__init__(None, backend, validate, num_features=num_features)
+        super().__init__(costs, backend, validate, num_features=num_features)
         self.num_features, self.sparse_grad = num_features, sparse_grad
         self.projective, self.single_root = projective, single_root
         self.weight = zero_weights(num_features)
@@ -66,8 +67,7 @@ class LinearArcs(LinearModel):
             lengths=torch.tensor([n - 1 for n in sizes], dtype=torch.int64, device=arcs.device),
             projective=self.projective,
             single_root=self.single_root,
-            backend=self.backend,
-            validate=self.validate,
+            **self._options(),
         )
 
     def _differences(self, xs: Sequence[Tensor], y_true: Tensor, y: Tensor) -> list[Tensor] | None:

@@ -165,7 +165,8 @@ class LinearListedBoxes(_LinearBoxModel):
         scores, boxes, mask = self.weight[:0].view(0, 1), self.weight.new_zeros(0, 1, 4), None
         if rows:
             scores = pad_sequence([own for own, _ in rows], batch_first=True)
-            boxes = pad_sequence([own.double() for _, own in rows], batch_first=True)
+            widest = torch.float32 if scores.is_mps else torch.float64
+            boxes = pad_sequence([own.to(widest) for _, own in rows], batch_first=True)
         if any(own.shape[0] != scores.shape[1] for own, _ in rows):
             listed = [torch.ones_like(own, dtype=torch.bool) for own, _ in rows]
             mask = pad_sequence(listed, batch_first=True)

@@ -31,6 +31,10 @@ class LinearChain(LinearModel):
         sparse_grad: whether sparse features give `weight` a sparse gradient. Then a step costs
             nothing for the features that it does not see, but few optimizers accept it.
         costs, backend, validate: passed on to the `Chain`.
+
+    >>> model = LinearChain(num_features=4, num_labels=3)
+    >>> model([torch.ones(2, 4), torch.ones(1, 4)]).argmax().tolist()
+    [[0, 0], [0, -100]]
     """
 
     _weight_names = ("weight", "transitions", "start", "end")
@@ -108,5 +112,5 @@ class LinearChain(LinearModel):
         barriers = self.transitions.new_zeros(labels + 2, labels)
         if self.constraints:
             barriers = torch.vstack(self.constraints.apply(barriers[:labels], None, None))
-        rules = barriers, *chain._cost_rule()
-        return sequences(self._pack(xs), ys, known, self.weight, bool(boundary), *rules)
+        packed, rule = self._pack(xs), chain._cost_rule()
+        return sequences(packed, ys, known, self.weight, bool(boundary), barriers, *rule)

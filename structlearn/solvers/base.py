@@ -107,9 +107,9 @@ class Solver(ABC):
     def _objective(self) -> Objective:
         """What the solver minimises."""
 
-    def _problem(self, *data: Any) -> Problem:
+    def _problem(self, model: nn.Module, xs: Any, ys: Any, sample_weight: Any) -> Problem:
         group = getattr(self, "process_group", None)
-        return Problem(self._objective(), *data, batch_size=self.batch_size, process_group=group)
+        return Problem(self._objective(), model, xs, ys, sample_weight, self.batch_size, group)
 
     def _monitor(self, problem: Problem, outer: Monitor | None = None) -> Monitor:
         watched = self.callback is not None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from structlearn.errors import InputTypeError
 from structlearn.kernels.runtime.compiled import Array, as_array
@@ -57,10 +57,9 @@ class Latent(Solver):
     def _objective(self) -> Objective:
         return replace(self.solver._objective(), flags=("partial",))
 
-    def _problem(self, *data: Any) -> Problem:
-        problem = replace(
-            self.solver, batch_size=self.batch_size or self.solver.batch_size
-        )._problem(*data)
+    def _problem(self, model: nn.Module, xs: Any, ys: Any, sample_weight: Any) -> Problem:
+        solver = replace(self.solver, batch_size=self.batch_size or self.solver.batch_size)
+        problem = solver._problem(model, xs, ys, sample_weight)  # with its process group
         problem.objective = self._objective()
         return problem
 

@@ -47,7 +47,7 @@ class MinibatchRun(Run):
         self._decayed: dict[Tensor, Tensor] = {}
         self._width = float(optimizer.defaults.get("lr") or 1.0)
         shrunk = problem.weights.parameters if self._objective.l1 else []
-        self._cut_off = {parameter: self._width * parameter.sign() for parameter in shrunk}
+        self._cut_off: dict[Tensor, Tensor] = {p: self._width * p.sign() for p in shrunk}
 
     def check(self) -> tuple[Bracket, None]:
         problem = self._problem
@@ -100,7 +100,7 @@ class MinibatchRun(Run):
                     (value * (self._steps / problem.total_weight)).backward(inputs=parameters)
         if problem.ranks.group is not None:
             self._add_over_ranks()
-        moving = {parameter: self._add_decay(parameter, step) for parameter in parameters}
+        moving: dict[Tensor, Any] = {p: self._add_decay(p, step) for p in parameters}
         for parameter, cut_off in self._cut_off.items():
             parameter[moving[parameter]] += cut_off[moving[parameter]]
         with torch.sparse.check_sparse_tensor_invariants(False):  # or Adagrad warns about them

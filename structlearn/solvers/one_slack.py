@@ -100,9 +100,8 @@ class _OneSlackRun(Run):
         point = torch.lerp(self._best, self._solution, self._reach)
         w = self._objective.weights_of(point).to(problem.weights.dtype)
         problem.weights.write(w)
-        loss = problem.total_loss(
-            self._gradient, cache and (cache.search if search else cache.recall)
-        )
+        losses_of = None if cache is None else cache.search if search else cache.recall
+        loss = problem.total_loss(self._gradient, losses_of)
         self._bundle.add(-self._gradient, loss.found - problem.ranks.first(dot(w, self._gradient)))
         return point, problem.primal(loss)
 

@@ -110,3 +110,9 @@ def test_bad_features():
         model([good.float()])
     with pytest.raises(InputTypeError, match=r"xs\[0\] must be a tensor"):
         model([good.tolist()])
+
+
+def test_normalized_costs_reach_the_trees():
+    xs, y = [torch.zeros(5, 5, 1, dtype=torch.int64)], torch.tensor([[0, 1, 2, 3]])
+    hinges = [sl.hinge_loss(LinearArcs(1, costs=c)(xs), y) for c in ("hamming", "normalized")]
+    assert hinges == [4, 1]

@@ -65,6 +65,28 @@ class SubsetModel(nn.Module):
         return Subsets(self.linear(torch.stack(xs))[:, :, 0] + self.prior)
 
 
+class Pairs(sl.PartStructure):
+    """`Subsets` by its parts, with the sum over outputs for the CRF loss."""
+
+    def __init__(self, scores):
+        self.scores = scores
+
+    def parts(self, y):
+        return y
+
+    def search(self, scores):
+        return torch.zeros_like(scores).long().scatter(1, scores.topk(2).indices, 1)
+
+    def log_partition(self):
+        first, second = torch.triu_indices(4, 4, 1)
+        return (self.scores[:, first] + self.scores[:, second]).logsumexp(1)
+
+
+class PairModel(Ranker):
+    def forward(self, xs):
+        return Pairs(torch.stack(xs) @ self.w)
+
+
 def explicit_features():
     def scores(x, w):
         return x.double() @ w
@@ -171,5 +193,6 @@ PROBLEMS = {
     "classes": lambda: drawn(lambda: sl.models.MultiClass(4, 3, costs=COSTS), (4,), range(3)),
     "labels": lambda: drawn(lambda: sl.models.MultiLabel(4, 3, chained=True), (4,), paths(2, 3)),
     "own structure": lambda: drawn(SubsetModel, (4, 3), [p for p in paths(2, 4) if sum(p) == 2]),
+    "parts": lambda: drawn(lambda: PairModel(3), (4, 3), [p for p in paths(2, 4) if sum(p) == 2]),
     "functions": lambda: drawn(explicit_features, (4, 3), range(4)),
 }

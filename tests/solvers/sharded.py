@@ -15,6 +15,7 @@ from tests.solvers.problems import PROBLEMS, flat
 SOLVERS = {
     "one-slack": lambda **more: OneSlack(tol=1e-5, **more),
     "cached": lambda **more: OneSlack(tol=1e-5, cache_size=5, max_seconds=1000, **more),
+    "l1": lambda **more: OneSlack(l1=0.3, tol=1e-5, **more),
     "lbfgs": lambda **more: Gradient(loss="crf", optimizer="lbfgs", tol=1e-6, **more),
     "minibatch": lambda **more: Gradient(loss="crf", lr=0.5, batch_size=2, max_passes=50, **more),
 }

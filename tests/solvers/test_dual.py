@@ -274,3 +274,19 @@ def test_inputs_indexed_by_label_are_taken_by_position():
     problem = PROBLEMS["ranker"]()
     result = FrankWolfe(tol=1e-4).fit(Ranker(3), Series(problem.xs), Series(problem.ys))
     assert_certified(result, problem.optimum(1)[0], 1e-4)
+
+
+@pytest.mark.parametrize("mask", [-1e9, torch.finfo(torch.float32).min])
+def test_a_position_under_a_large_finite_mask_counts_as_zero(solver, mask):
+    class Masked(sl.models.LinearChain):
+        def forward(self, xs):
+            s = super().forward(xs)
+            first = torch.arange(s.emissions.shape[1])[:, None] == 0
+            emissions = s.emissions.masked_fill(first, mask)
+            return sl.Chain(emissions, s.transitions, start=s.start, end=s.end, mask=s.mask)
+
+    problem = sequences()
+    result = solver(tol=1e-4).fit(Masked(4, 3), problem.xs, problem.ys)
+    for x in problem.xs:
+        x[:1] = 0
+    assert_certified(result, problem.optimum(1)[0], 1e-4)

@@ -2,7 +2,9 @@
 
 from functools import partial
 from math import inf, nan
+from types import SimpleNamespace
 
+import numba
 import pytest
 import torch
 from pytest import approx
@@ -106,6 +108,7 @@ def test_the_time_limit(solver):
     with pytest.warns(sl.errors.ConvergenceWarning, match="after 0 passes"):
         result = solver(max_seconds=0).fit(problem.new_model(), problem.xs, problem.ys)
     assert [row.passes for row in result.history] == [0]
+    assert not result.trained
     assert not result.converged
 
 
@@ -171,3 +174,33 @@ def test_a_checkpoints_indices_are_checked(tmp_path, kind, name):
     write_model_file(path, "checkpoint", 1, file.arrays, file.details)
     with pytest.raises(FileFormatError, match="damaged"):
         FrankWolfe().fit(problem.new_model(), problem.xs, problem.ys, checkpoint=path, resume=True)
+
+
+def test_compiling_does_not_count_against_the_time_limit(solver, monkeypatch):
+    now = [0.0]
+    for clock in ("time.perf_counter", "numba.core.event.timer"):
+        monkeypatch.setattr(clock, lambda: now[0])
+
+    def compile_for_a_minute(_):
+        with numba.core.event.trigger_event("numba:compiler_lock"):
+            now[0] += 60
+
+    problem = sequences()
+    limited = solver(max_seconds=5, max_passes=3, callback=compile_for_a_minute)
+    result = limited.fit(problem.new_model(), problem.xs, problem.ys)
+    assert (result.history[-1].passes, result.history[-1].seconds) == (3, 0)
+    assert result.trained
+
+
+def test_steps_that_never_better_the_start_are_no_training():
+    problem = sequences()
+    result = Gradient(lr=1e3, max_passes=2).fit(problem.new_model(), problem.xs, problem.ys)
+    assert (result.history[-1].passes, result.trained) == (2, False)
+
+
+def test_a_model_on_mps_is_sent_to_the_cpu(solver, monkeypatch):
+    inputs = SimpleNamespace(device=torch.device("mps"))
+    monkeypatch.setattr("structlearn.solvers.shared.problem.Inputs", lambda *_: inputs)
+    problem = sequences()
+    with pytest.raises(sl.errors.BackendError, match=r"model\.cpu\(\)"):
+        solver().fit(problem.new_model(), problem.xs, problem.ys)

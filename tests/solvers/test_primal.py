@@ -56,7 +56,7 @@ def test_the_perceptron_is_the_textbook_one(kind, average):
     torch.testing.assert_close(flat(model).float(), torch.stack(visited).mean(0) if average else w)
 
 
-@pytest.mark.parametrize("name", ["own structure", "functions", "labels"])
+@pytest.mark.parametrize("name", ["own structure", "parts", "functions", "labels"])
 def test_the_perceptron_fits_what_a_model_can_express(name):
     problem = PROBLEMS[name]()
     teacher, model = problem.new_model(), problem.new_model()
@@ -69,7 +69,14 @@ def test_the_perceptron_fits_what_a_model_can_express(name):
 
 @pytest.mark.parametrize(
     ("name", "batch_size"),
-    [("chain", 1), ("chain", 4), ("chain", 100), ("plain chain", 2), ("own structure", 3)],
+    [
+        ("chain", 1),
+        ("chain", 4),
+        ("chain", 100),
+        ("plain chain", 2),
+        ("own structure", 3),
+        ("parts", 3),
+    ],
 )
 def test_c_means_the_same_at_every_batch_size(name, batch_size):
     problem = PROBLEMS[name]()
@@ -91,7 +98,9 @@ def crf_optimum(problem, C):
     return scipy.optimize.minimize(objective, np.zeros(tables[0][0].shape[1])).fun
 
 
-@pytest.mark.parametrize("name", ["sparse chain", "constrained chain", "plain chain", "classes"])
+@pytest.mark.parametrize(
+    "name", ["sparse chain", "constrained chain", "plain chain", "classes", "parts"]
+)
 def test_lbfgs_matches_scipy(name):
     problem = PROBLEMS[name]()
     solver = Gradient(C=2, loss="crf", optimizer="lbfgs", tol=1e-6)

@@ -132,7 +132,8 @@ def _dense_rows(margins: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | 
         gradients = enumerate(_backward(margins, parameters, upstream))
         return {place: gradient for place, gradient in gradients if gradient is not None}
 
-    with warnings.catch_warnings(action="ignore"):  # that torch loops over some op's rows
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")  # an op loops over rows
         found = torch.func.vmap(row)(torch.ones_like(margins).diag()) if parameters else {}
     return [found.get(place) for place in range(len(parameters))]
 

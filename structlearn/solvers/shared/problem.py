@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from structlearn.errors import InputError, NotSupportedError, StructlearnError
+from structlearn.errors import BackendError, InputError, NotSupportedError, StructlearnError
 from structlearn.kernels.linear.corpus import Corpus
 from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.losses import hinge_loss
@@ -22,9 +22,11 @@ from structlearn.solvers.shared.objective import Bracket, Objective
 from structlearn.solvers.shared.ranks import Ranks
 from structlearn.solvers.shared.weights import Weights
 from structlearn.structures.base import Structure
+from structlearn.structures.parts import PartStructure
 
 _Answer = TypeVar("_Answer")
 _ROUNDING = 1e-4  # of a score, at the most
+_LARGE = 1e6
 NOT_EXACT = "If the search is approximate, set exact = False on the structure"
 
 
@@ -67,6 +69,8 @@ class Problem:
     ) -> None:
         self.objective, self.model, self.batch_size = objective, model, batch_size
         self.device = Inputs(model, []).device
+        if self.device.type == "mps":
+            raise BackendError("solvers need float64, which MPS lacks: fit model.cpu() instead")
         self.steps = model if isinstance(model, OffersSteps) and offers_steps(model) else None
         self.ranks = Ranks(process_group, self.device)
         with self.ranks.together():
@@ -78,6 +82,7 @@ class Problem:
             self.sample_weight = _checked_weights(sample_weight, len(self.ys))
         self.known = self.ys  # with -100 for any part that a solver has filled in
         self.lengths = np.array([len(y) if y.ndim else 1 for y in self.ys], np.int64)
+        self._centre = False  # whether scores are so large that their differences would be lost
         self._length_checked = np.zeros(len(self), bool)
         self.count, self.total_weight = self.ranks.total(len(self), self.sample_weight.sum())
         if self.count == 0:
@@ -112,10 +117,15 @@ class Problem:
             yield order[begin : begin + size]
 
     def stack(self, outputs: list[Array]) -> Tensor:
-        """`pad(outputs)` on the model's device. Outputs of one shape need no call each."""
-        if len({y.shape for y in outputs}) == 1:
+        """`pad(outputs)` on the model's device, without torch's cost for each of them."""
+        if len({(y.ndim, y.shape[1:]) for y in outputs}) > 1:
+            return pad(outputs)  # which says what is wrong
+        if outputs[0].ndim == 0:
             return torch.from_numpy(np.array(outputs)).to(self.device)
-        return pad(map(torch.from_numpy, outputs)).to(self.device)
+        padded = np.full((len(outputs), max(map(len, outputs)), *outputs[0].shape[1:]), PAD)
+        for row, y in enumerate(outputs):
+            padded[row, : len(y)] = y
+        return torch.from_numpy(padded).to(self.device)
 
     def unstack(self, indices: Array, y: Tensor) -> list[Array]:
         """The rows of `y`, each cut to the shape that its example in `indices` has alone."""
@@ -132,7 +142,8 @@ class Problem:
 
     def structure(self, batch: Batch) -> Structure:
         """The batch's scores at the model's weights."""
-        return run_model(self.model, self.take(batch))
+        s = run_model(self.model, self.take(batch))
+        return s._centred() if self._centre and isinstance(s, PartStructure) and s._derived else s
 
     def query(self, batch: Batch, question: Callable[[Structure, Tensor], _Answer]) -> _Answer:
         """`question(structure, y_true)` at the model's weights."""
@@ -171,12 +182,15 @@ class Problem:
             violations = scores - truth + costs
             ceilings = violations.detach().clamp(min=0)
             if not s.exact:  # it may even end in a forbidden output
-                violations = violations.masked_fill((scores == -inf) & truth.isfinite(), -1)
+                violations = violations.where(scores != -inf, -1 - truth.detach().abs())
                 ceilings = self._ceilings(s, y) if bounded else torch.full_like(costs, inf)
             rounding = _ROUNDING * (1 + truth.detach().abs())
             return Found(best, violations, costs, ceilings, rounding), s.exact
 
         found, exact = self.query(batch, question)
+        if not self._centre and found.rounding.max() > _ROUNDING * _LARGE:  # as from a mask of -1e9
+            self._centre = True
+            found, exact = self.query(batch, question)
         if not found.violations.isfinite().all():
             self.query(batch, hinge_loss)  # says where, if a true output is forbidden
             self._require_finite(batch, found.violations)
