@@ -27,7 +27,7 @@ def register(commands: common.Commands) -> None:
     _add_data_options(train, "the class to find (default: all classes count as one)")
     train.add_argument("--backbone", metavar="NAME", help="a model on Hugging Face, or its folder")
     train.add_argument(
-        "--image-size", type=_count, metavar="S", help="for a backbone (default: 224)"
+        "--image-size", type=common.count, metavar="S", help="for a backbone (default: 224)"
     )
     train.add_argument(
         "--no-mirror",
@@ -42,7 +42,7 @@ def register(commands: common.Commands) -> None:
     )
     _add_model_options(predict)
     predict.add_argument("images", nargs="+", metavar="IMAGE")
-    predict.add_argument("--top", type=_count, metavar="K", help="also list the K best boxes")
+    predict.add_argument("--top", type=common.count, metavar="K", help="also list the K best boxes")
     predict.add_argument("--draw", metavar="DIR", help="save each image with its boxes in DIR")
 
     score = common.add_command(actions, "eval", "score a localiser on annotated images", _eval)
@@ -72,12 +72,6 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
         "--backbone", metavar="NAME", help="where the model's backbone has moved to"
     )
     common.add_device_option(parser)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1, got {text!r}")
-    return int(text)
 
 
 def _train(arguments: argparse.Namespace) -> None:

@@ -1,8 +1,10 @@
 """`Tagger(backbone=...)`."""
 
+import json
 import pickle
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import torch
 import transformers as hf
 
 import structlearn as sl
+from structlearn.cli import main
 from structlearn.errors import ConvergenceWarning, FileFormatError, InputError, TrainingInterrupted
 from structlearn.tasks.tagging import backbone, fine_tuning
 from structlearn.tasks.tagging.pieces import Cutter
@@ -132,6 +135,31 @@ def test_unknown_labels(bert, loss):
         for i, row in enumerate(TRAIN[1])
     ]
     assert new(bert, loss=loss).fit(TRAIN[0], tags, dev=DEV).score(*TEST) > 0.95
+
+
+def test_the_command_line(bert, tmp_path, capsys):
+    def tag(*arguments):
+        assert main(["tag", *map(str, arguments)]) == 0
+        return capsys.readouterr().out
+
+    data, text, model = (tmp_path / name for name in ("data.conll", "text.txt", "model"))
+    rows = [map("\t".join, zip(*pair, strict=True)) for pair in zip(*TRAIN, strict=True)]
+    data.write_text("\n\n".join(map("\n".join, rows)), "utf-8")
+    text.write_text("we saw New York\n")
+    settings = ["--lr", 1e-3, "--batch-size", 8, "--max-passes", 10, "--max-length", 16]
+    tag("train", data, "--dev", data, "--backbone", bert, "-q", "-o", model, *settings)
+    assert [span["text"] for span in json.loads(tag("find", model, text))["spans"]] == ["New York"]
+    assert "100.00" in tag("eval", model, data)
+    assert "B-LOC" in tag("inspect", model)
+
+
+def test_a_released_file_predicts_the_same():
+    path = Path(__file__).parents[1] / "released" / "tagger-backbone-v2.safetensors"
+    expected = json.loads(path.with_suffix(".json").read_text("utf-8"))
+    tagger = sl.Tagger.load(path)
+    assert tagger.predict(expected["X"]) == expected["labels"]
+    found = [[*token.values()] for row in tagger.predict_marginals(expected["X"]) for token in row]
+    assert found == [pytest.approx(token, abs=1e-4) for token in expected["marginals"]]
 
 
 def test_plain_tags_that_are_numbers(bert):

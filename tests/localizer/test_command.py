@@ -129,7 +129,7 @@ def test_a_name_that_is_not_utf_8_gives_no_hidden_picture(tmp_path):
 
 
 def test_training_says_what_it_understood(box, folder, tmp_path):
-    options = ["--split", "test", "--format", "voc", "--max-passes", 1, "-q"]
+    options = ["--split", "test", "--format", "voc", "-q"]
     status, _, err = box("train", folder, *options, "-o", tmp_path / "model")
     understood = f"read {folder} as Pascal VOC: 3 images, 6 boxes, as one class: other, {LABEL}"
     assert (status, err.splitlines()[0]) == (0, f"structlearn: {understood}")
