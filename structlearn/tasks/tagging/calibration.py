@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from math import log
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -86,11 +87,13 @@ WIDEST = Calibration(*[-1e-100 / 3] * 3)
 """No other takes more room in a file."""
 
 
-def typical_calibration(loss: str | None, label_set: LabelSet) -> Calibration:
+def typical_calibration(loss: str | None, label_set: LabelSet, miss_cost: float) -> Calibration:
     """A stand-in for a model that has none: about what dev files gave the default settings."""
     if loss != "hinge":
         return Calibration()
-    return Calibration(0.25) if label_set.scheme is None else Calibration(0.35, 1.0, -0.3)
+    if label_set.scheme is None:
+        return Calibration(0.25)
+    return Calibration(0.35, 1.0, -0.8 * log(miss_cost))  # that cost raises every entity's score
 
 
 def _spans(chain: Chain, paths: Tensor, label_set: LabelSet) -> list[list[ScoredSpan]]:

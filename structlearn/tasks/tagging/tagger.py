@@ -302,7 +302,7 @@ class Tagger(Estimator):
         if tokens is None and self._takes_dicts():
             raise InputError("this model needs dicts, so give find tokens as (dict, start, end)")
         if calibration is None:
-            calibration = typical_calibration(self._loss(), scorer.label_set)
+            calibration = typical_calibration(self._loss(), scorer.label_set, self.miss_cost)
             message = (
                 "this model is not calibrated, so its confidences are rough. Train with dev data"
             )
