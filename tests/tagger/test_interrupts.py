@@ -58,7 +58,7 @@ def test_a_programs_own_handler_is_left_alone(monkeypatch):
     assert signal.getsignal(signal.SIGTERM) is handler
 
 
-@pytest.mark.filterwarnings("default::structlearn.errors.ConvergenceWarning")
+@pytest.mark.filterwarnings("ignore:FrankWolfe stopped")
 def test_a_model_that_made_no_step_is_no_success(capsys):
     assert main(["tag", "train", "train.txt", "-o", "model", "--max-seconds", "0"]) == 1
     assert "before its first step" in capsys.readouterr().err
