@@ -53,3 +53,25 @@ def test_the_gradient_of_confident_transitions_does_not_cancel(backend):
     sl.crf_loss(s, torch.zeros(1, 65, dtype=torch.int64)).backward()
     wanted = [-128 * e**-12, 64 * e**-12, 64 * e**-12, 64 * e**-24]
     assert transitions.grad.flatten().tolist() == pytest.approx(wanted, rel=2e-2)
+
+
+@pytest.mark.parametrize("edges", [(), (1, 2)])
+@pytest.mark.parametrize("offset", [-1e9, torch.finfo(torch.float32).min, 1e7])
+def test_an_offset_changes_only_the_log_partition(backend, offset, edges):
+    emissions, y = torch.randn(1, 3, 3), torch.tensor([[0, 2, 1]])
+    emissions[:, 1] = 0
+    transitions, start, end = torch.randn(*edges, 3, 3), torch.zeros(3), torch.randn(3)
+    if edges:
+        transitions[:, 1] = 0
+
+    def answers():
+        s = sl.Chain(emissions, transitions, start=start, end=end, backend=backend)
+        return sl.crf_loss(s, y), sl.hinge_loss(s, y), s.marginals(), s.argmax(), s.log_partition()
+
+    *wanted, log_partition = answers()
+    emissions[:, 1] = start[:] = offset
+    if edges:
+        transitions[:, 1] = offset
+    *found, shifted = answers()
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(shifted, log_partition + torch.tensor(offset) * (2 + bool(edges)))
