@@ -1,5 +1,6 @@
 """How the time and memory of `tag train` and `tag predict` grow with copies of EWT."""
 
+import argparse
 import gzip
 import re
 import tempfile
@@ -36,7 +37,19 @@ def rows(folder):
             ]
 
 
+def many_labels(folder):
+    path = treebank(data_folder(), "ud_lithuanian_alksnis", "train")
+    command = ["train", path, "-o", folder / "model", "-q", "--label", "xpos", "--loss", "crf"]
+    _, seconds, peak = run_python("-m", "structlearn", "tag", *command)
+    yield ["`tag train --loss crf`, 523 labels", 1, "17,508", f"{seconds:.1f} s", f"{peak:,.0f} MB"]
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--many-labels", action="store_true", help="Lithuanian XPOS instead")
+    arguments = parser.parse_args()
     print(describe_machine())
     with tempfile.TemporaryDirectory() as scratch:
-        print_table(["Command", "Copies", "Words", "Time", "Peak memory"], rows(Path(scratch)))
+        folder = Path(scratch)
+        found = many_labels(folder) if arguments.many_labels else rows(folder)
+        print_table(["Command", "Copies", "Words", "Time", "Peak memory"], found)

@@ -129,6 +129,7 @@ def test_tuples_and_strange_keys_are_warned_of(tmp_path):
         ({"max_length": 9}, "max_length needs a backbone"),
         ({"features": ["pos"]}, "a dict with the key 'pos'"),
         ({"lexicon": {"A": []}}, "no phrases"),
+        ({"lexicon": ["New York"]}, "New York is not a file. In Python, give phrases as a dict"),
         ({"vectors": {"a": [1], "b": [1, 2]}}, "the same count of finite numbers"),
         ({"max_size": "big"}, "such as '0.3MB'"),
         ({"max_size": "1kB"}, "max_size is 1,000 bytes, but the model takes"),

@@ -38,9 +38,14 @@ def read_tokenizer(file: ModelFile) -> Tokenizer:
     return replace(Tokenizer(**saved), whole=tuple(saved["whole"]))
 
 
+def is_many(texts: Any) -> bool:
+    """Whether these are several texts, rather than what should be one."""
+    return isinstance(texts, Iterable) and not isinstance(texts, str | bytes)
+
+
 def with_tokens(texts: Any, tokens: Any) -> Iterator[tuple[str, Iterable[Any]]]:
     """One text or many, each with its tokens, which are given alike or are a function."""
-    if not isinstance(texts, Iterable) or isinstance(texts, str | bytes):
+    if not is_many(texts):
         texts, tokens = [texts], tokens if callable(tokens) else [tokens]
     lists = None if callable(tokens) else iter(tokens)
     for number, text in enumerate(texts):

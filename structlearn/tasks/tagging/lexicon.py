@@ -24,22 +24,22 @@ class Lexicon:
         self.lines = sorted(set(lines))
 
     @classmethod
-    def of(cls, source: Any, encoding: str | None = None) -> Self:
+    def of(cls, source: Any) -> Self:
         """From a file, a list of files, or a dict from each class to its phrases or its file."""
         pairs: list[tuple[str, str]] = []
         if isinstance(source, Mapping):
             for name, phrases in source.items():
                 is_file = isinstance(phrases, str | os.PathLike)
-                listed = [p for p, _ in _read(phrases, encoding)] if is_file else phrases
-                pairs += [(p if isinstance(p, str) else "".join(p), name) for p in listed]
+                listed = [phrase for phrase, _ in _read(phrases)] if is_file else phrases
+                pairs += [(_joined(phrase), name) for phrase in listed]
         else:
             for path in source if isinstance(source, list | tuple) else [source]:
-                if not isinstance(path, str | os.PathLike):
-                    raise InputTypeError(
-                        "lexicon must be a file, a list of files, or a dict from each class to "
-                        f"its phrases, got {source!r:.60}"
+                if not (isinstance(path, str | os.PathLike) and os.path.exists(path)):
+                    raise InputError(
+                        f"the lexicon {path!s:.200} is not a file. In Python, give phrases as a "
+                        "dict from each class to its list"
                     )
-                pairs += _read(path, encoding)
+                pairs += _read(path)
         self = cls(f"{folded}\t{name}" for phrase, name in pairs if (folded := _folded(phrase)))
         if not self.lines:
             raise InputError("the lexicon holds no phrases")
@@ -80,10 +80,16 @@ class Lexicon:
                     yield name, start, end
 
 
-def _read(path: PathLike, encoding: str | None) -> Iterator[tuple[str, str]]:
+def _joined(phrase: Any) -> str:
+    if not (isinstance(phrase, Sequence) and all(isinstance(part, str) for part in phrase)):
+        raise InputTypeError(f"a phrase is a string or a list of words, got {phrase!r:.60}")
+    return "".join(phrase)
+
+
+def _read(path: PathLike) -> Iterator[tuple[str, str]]:
     """A phrase a line, perhaps with a tab and its class. That is by default the file's name."""
     default = Path(path).name.partition(".")[0]
-    for number, line in enumerate(read_lines(path, encoding), 1):
+    for number, line in enumerate(read_lines(path), 1):
         phrase, _, name = line.rstrip().partition("\t")
         if "\t" in name:
             problem = "a lexicon's line holds a phrase, and at most one tab with a class after it"

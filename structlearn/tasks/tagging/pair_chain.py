@@ -15,7 +15,7 @@ from structlearn.models.linear_chain import LinearChain
 from structlearn.models.packed import Packed, bounds_of
 from structlearn.structures.chain import Chain
 
-_WEIGHTS_OF_FREQUENT_FEATURES = 5_000_000
+_WEIGHTS_OF_FREQUENT_FEATURES = 2_000_000  # more did not raise the accuracy on dev files
 
 
 class PairChain(nn.Module):

@@ -26,7 +26,13 @@ from structlearn.tasks.estimator import Estimator
 from structlearn.tasks.solver_names import choose_solver
 from structlearn.tasks.tagging import decoding, inspection
 from structlearn.tasks.tagging.calibration import WIDEST, Calibration, typical_calibration
-from structlearn.tasks.tagging.finding import Entity, find_entities, read_tokenizer, with_tokens
+from structlearn.tasks.tagging.finding import (
+    Entity,
+    find_entities,
+    is_many,
+    read_tokenizer,
+    with_tokens,
+)
 from structlearn.tasks.tagging.label_set import MISS_COST, LabelSet
 from structlearn.tasks.tagging.linear import LinearScorer
 from structlearn.tasks.tagging.scorer import Scorer, Sentences
@@ -283,7 +289,7 @@ class Tagger(Estimator):
 
     def explain(self, sentence: Sequence[Any]) -> list[inspection.Explanation]:
         """For each token of one sentence, its label and the reasons for it."""
-        scorer, (sentence,) = self._linear(), as_sentences([sentence], "[sentence]")
+        scorer, (sentence,) = self._linear(), as_sentences([sentence], "X")
         return self._for_each([sentence], lambda c: [inspection.explain(scorer, sentence, c)])[0]
 
     @overload
@@ -314,7 +320,7 @@ class Tagger(Estimator):
 
         pairs = with_tokens(text, self.tokenizer_ if tokens is None else tokens)
         found = find_entities(pairs, spans_of)
-        return next(found) if isinstance(text, str) else found
+        return found if is_many(text) else next(found)
 
     def score(self, X: Sentences, y: Sentences) -> float:
         """Entity F1 if the labels mark entities, and otherwise the share of right labels."""

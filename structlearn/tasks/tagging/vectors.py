@@ -31,11 +31,11 @@ class WordVectors:
         self.rows, self.table = {word: row for row, word in enumerate(words)}, table
 
     @classmethod
-    def of(cls, source: Any, words: Collection[str], encoding: str | None = None) -> Self:
+    def of(cls, source: Any, words: Collection[str]) -> Self:
         """From a text file, or a dict from words to vectors. `words` are the training data's."""
         wanted = {spelling for word in words for spelling in _spellings(word)}
         if isinstance(source, str | os.PathLike):
-            source = dict(_read(source, wanted, encoding))
+            source = dict(_read(source, wanted))
         if not isinstance(source, Mapping) or not all(isinstance(w, str) for w in source):
             raise InputTypeError(
                 f"vectors must be a file, or a dict from words to vectors, got {source!r:.60}"
@@ -80,10 +80,10 @@ def _principal(vectors: Sequence[Any]) -> Array:
     return np.asarray(table, np.float16)
 
 
-def _read(path: PathLike, wanted: set[str], encoding: str | None) -> Iterator[tuple[str, Array]]:
+def _read(path: PathLike, wanted: set[str]) -> Iterator[tuple[str, Array]]:
     """The text format of word2vec, fastText and GloVe: a word and its numbers on each line."""
     size = left_out = 0
-    for number, line in enumerate(read_lines(path, encoding), 1):
+    for number, line in enumerate(read_lines(path), 1):
         line = line.replace("\t", " ").rstrip(" ")
         if not line:
             continue
