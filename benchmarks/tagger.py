@@ -83,7 +83,7 @@ def main():
     runs = parser.parse_args().runs
     print(describe_machine("python-crfsuite"))
     with tempfile.TemporaryDirectory() as folder:
-        for options, _ in METHODS.values():  # fills the cache of kernels
+        for options in ([], ["--loss", "crf"]):  # fills the cache of kernels
             train_ours(
                 treebank(data_folder(), "ud_marathi_ufal", "train"), Path(folder, "ours"), *options
             )
