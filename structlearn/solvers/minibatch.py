@@ -101,14 +101,14 @@ class MinibatchRun(Run):
         if problem.ranks.group is not None:
             self._add_over_ranks()
         moving: dict[Tensor, Any] = {p: self._add_decay(p, step) for p in parameters}
-        for parameter, cut_off in self._cut_off.items():
-            parameter[moving[parameter]] += cut_off[moving[parameter]]
+        for z, cut_off in self._cut_off.items():
+            z[moving[z]] += cut_off[moving[z]]
         with torch.sparse.check_sparse_tensor_invariants(False):  # or Adagrad warns about them
             self._optimizer.step()
-        for parameter, cut_off in self._cut_off.items():
-            rows = moving[parameter]
-            cut_off[rows] = parameter[rows].clamp(-self._width, self._width)
-            parameter[rows] -= cut_off[rows]
+        for z, cut_off in self._cut_off.items():
+            rows = moving[z]
+            cut_off[rows] = z[rows].clamp(-self._width, self._width)
+            z[rows] -= cut_off[rows]
 
     def _add_over_ranks(self) -> None:
         weights = self._problem.weights
