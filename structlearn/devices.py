@@ -34,17 +34,17 @@ def on_device(
     dtype: torch.dtype | None = None,
     convert: Callable[[Tensor], Tensor] = Tensor.contiguous,
 ) -> Tensor:
-    """`convert(setting).to(device, dtype)`, made once.
+    """`convert(setting.to(device))` in `dtype`, made once.
 
     A copy waits for the card, and no CUDA graph holds one.
     """
     if torch.compiler.is_compiling() or (dtype is None and setting.device == device):
-        return convert(setting).to(device, dtype)
+        return convert(setting.to(device)).to(dtype=dtype)
     copies: dict[tuple[Any, ...], Tensor] = _COPIES.setdefault(setting, {})
     key = device, dtype, convert, 0 if setting.is_inference() else setting._version
     if key not in copies:
         with torch.inference_mode(False):
-            copy = convert(setting).to(device, dtype)
+            copy = convert(setting.to(device)).to(dtype=dtype)
         # A fake tensor must not outlive its mode, nor a wrapped one its `torch.func` transform.
         if type(copy) is not Tensor or torch.func.debug_unwrap(copy) is not copy:
             return copy

@@ -1,17 +1,21 @@
 """Checks a structure against brute force. The built-in structures pass the same check."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from structlearn.errors import NotSupportedError
+from structlearn.errors import NotSupportedError, StructlearnWarning
 from structlearn.losses import crf_loss, hinge_loss, perceptron_loss
 from structlearn.padding import PAD, as_output
 from structlearn.structures.base import Structure
+from structlearn.structures.parts import PartStructure
+from structlearn.structures.tensors import map_tensors
 
 __all__ = ["check_structure"]
 
@@ -28,10 +32,13 @@ def check_structure(
     parameters: Sequence[Tensor] = (),
     tolerance: float = 1e-4,
     seed: int = 0,
+    num_truths: int = 8,
 ) -> None:
     """Raise `AssertionError` unless every search of a small structure agrees with enumeration.
 
-    Methods that the structure does not offer are skipped.
+    Methods that the structure does not offer are skipped. An inexact search must return listed
+    outputs, and its `upper_bound` must hold. Large scores would hide a search that ignores the
+    cost, so it is also checked on a copy whose scores are shrunk until the cost decides.
 
     Args:
         structure: a batch of B rows, each with at least one output that is not forbidden.
@@ -42,13 +49,23 @@ def check_structure(
         parameters: tensors in which the gradients of the log partition and the losses are checked.
         tolerance: the absolute and relative error allowed.
         seed: picks the true outputs and the samples.
+        num_truths: how many true outputs of each row the loss-augmented search is tried on.
+
+    >>> from structlearn import Candidates
+    >>> check_structure(Candidates(torch.randn(2, 3)), lambda row: range(3))
     """
     listing = _Listing(structure, enumerate_outputs, parameters, tolerance, seed)
     if score is not None:
         listing.check_scores(score)
     listing.check_costs(cost)
-    listing.check_searches()
+    listing.check_searches(num_truths)
+    listing.check_margin_losses()
+    shrunk = listing.shrunk()
+    if shrunk is not None:
+        shrunk.check_searches(num_truths)
     checks = [listing.check_likelihood, listing.check_entropy, listing.check_topk]
+    if listing.is_of_parts:
+        checks += [listing.check_softmax_margin, listing.check_unknown_parts]
     for check in [*checks, listing.check_samples]:
         with suppress(NotSupportedError):
             check()
@@ -68,6 +85,7 @@ class _Listing:
         seed: int,
     ) -> None:
         self.structure, self.parameters, self.tolerance = structure, parameters, tolerance
+        self.is_of_parts = isinstance(structure, PartStructure) and structure._derived
         self.best = structure.argmax()
         self.device = self.best.device
         self.generator = torch.Generator(self.device).manual_seed(seed)
@@ -79,13 +97,72 @@ class _Listing:
         slots = torch.arange(int(counts.max()), device=self.device)
         self.listed = slots[:, None] < counts
         self.outputs = torch.stack([row[slots * (slots < len(row))] for row in self.rows], 1)
-        scores = torch.stack([structure.score(y) for y in self.outputs])
-        self.scores = scores.double().where(self.listed, -inf)  # (N, B)
+        self.scores = self.each(structure.score).where(self.listed, -inf)
         allowed = self.scores > -inf
         _require(bool(allowed.any(0).all()), "every row needs an output of finite score")
         self.truth_index = torch.multinomial(allowed.T.float(), 1, generator=self.generator).T
-        self.truth = self.outputs[self.truth_index[0], torch.arange(len(self.rows))]
-        self.costs = torch.stack([structure.cost(self.truth, y) for y in self.outputs]).double()
+        self.truth = self.at(self.truth_index[0])
+        self.costs = self.each(partial(structure.cost, self.truth))
+
+    def each(self, method: Callable[[Tensor], Tensor]) -> Tensor:
+        """`method` of every output, (N, B) float64."""
+        if self.is_of_parts:
+            return method(self.outputs).double()
+        return torch.stack([method(y) for y in self.outputs]).double()
+
+    def at(self, index: Tensor) -> Tensor:
+        """The outputs (B, ...) that stand at `index` (B,) in the listing."""
+        return self.outputs[index, torch.arange(len(self.rows), device=self.device)]
+
+    def truths(self, count: int) -> list[Tensor]:
+        """Indices (B,) of allowed outputs: the best, where the cost decides soonest, then others."""
+        chance = torch.rand(self.scores.shape, generator=self.generator, device=self.device)
+        best = self.scores.argmax(0, keepdim=True)
+        order = chance.masked_fill(self.scores == -inf, -1).scatter(0, best, 2).argsort(0, True)
+        return list(order.where(self.scores.gather(0, order) > -inf, best)[:count])
+
+    def shrunk(self) -> "_Listing | None":
+        """A copy in which no two scores of a row are as far apart as its largest cost."""
+        allowed, scores = self.scores > -inf, self.scores.detach()
+        spread = scores.amax(0) - scores.where(allowed, inf).amin(0)
+        costs = self.each(partial(self.structure.cost, self.at(self.truths(1)[0])))
+        reach = costs.where(allowed, 0).amax(0)
+        factor = float((reach / (2 * spread)).where(reach > 0, inf).amin())
+        if factor >= 1:
+            return None
+        if self.is_of_parts:
+            return self.scaled(factor)
+        with suppress(AssertionError, ValueError):  # a search may also need scores of one sign
+            mirrored = self.scaled(-factor)
+            _require(not torch.equal(mirrored.scores, self.scores), "the scores are out of reach")
+            mirrored.check_search(None)  # if this fails, the search reads a stale copy of them
+            return self.scaled(factor)
+        message = (
+            "the scores are too far apart for the cost to decide, and check_structure could not "
+            "shrink them. Check the structure with smaller scores too"
+        )
+        warnings.warn(message, StructlearnWarning, stacklevel=3)
+        return None
+
+    def scaled(self, factor: float) -> "_Listing":
+        """A listing of a copy, in which each finite number that is no cost is times `factor`."""
+
+        def scale(tensor: Tensor) -> Tensor:
+            return (tensor.detach() * factor).where(tensor.isfinite(), tensor.detach())
+
+        def scale_unless_cost(tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point() or tensor.layout is not torch.strided:
+                return tensor
+            doubled = map_tensors(self.structure, lambda t: 2 * t if t is tensor else t)
+            is_cost = not torch.equal(self.each(partial(doubled.cost, self.truth)), self.costs)
+            return tensor if is_cost else scale(tensor)
+
+        s = self.structure
+        if self.is_of_parts and isinstance(s, PartStructure):
+            s = s._with_scores([scale(scores) for scores in s._tensors()])
+        else:
+            s = map_tensors(s, scale_unless_cost)
+        return _Listing(s, self.rows.__getitem__, (), self.tolerance, 0)
 
     def close(self, what: str, actual: Tensor, expected: Tensor) -> None:
         torch.testing.assert_close(
@@ -136,18 +213,65 @@ class _Listing:
             expected = [cost(row, self.truth[row], y) for y in outputs]
             self.close("cost", self.costs[: len(outputs), row], _float64(expected))
 
-    def check_searches(self) -> None:
-        _require(torch.equal(self.structure.argmax(), self.best), "argmax changes between calls")
+    def check_searches(self, num_truths: int) -> None:
+        if self.structure.exact:
+            same = torch.equal(self.structure.argmax(), self.best)
+            _require(same, "argmax changes between calls")
+        for truth in [None, *self.truths(num_truths)]:
+            self.check_search(truth)
+
+    def check_search(self, truth_index: Tensor | None) -> None:
+        """Check the argmax and its bound; loss-augmented, given an index (B,) of true outputs."""
+        s, totals = self.structure, self.scores.detach()
+        what, truth, found = "argmax", None, self.best
+        if truth_index is not None:
+            what, truth = "loss_augmented_argmax", self.at(truth_index)
+            costs, found = self.each(partial(s.cost, truth)), s.loss_augmented_argmax(truth)
+            _require(bool((costs >= 0).all()), "a cost is negative or NaN")
+            _require(not costs.gather(0, truth_index[None]).any(), "cost(y, y) is not 0")
+            totals = totals + costs
+        reached, maximum = totals.gather(0, self.find(what, found[None]))[0], totals.amax(0)
+        if s.exact:
+            self.close(f"{what}, which is declared exact,", reached, maximum)
+        if type(s).upper_bound is not Structure.upper_bound:
+            with suppress(NotSupportedError):
+                bound = s.upper_bound() if truth is None else s.upper_bound(truth)
+                self.close(f"upper_bound, for {what},", bound.double().minimum(maximum), maximum)
+
+    def check_margin_losses(self) -> None:
         truth = self.scores.gather(0, self.truth_index)[0]
-        rival = self.structure.loss_augmented_argmax(self.truth)
-        for what, found, totals, loss in [
-            ("argmax", self.best, self.scores, perceptron_loss),
-            ("loss_augmented_argmax", rival, self.scores + self.costs, hinge_loss),
+        augmented = self.structure.loss_augmented_argmax(self.truth)
+        for found, totals, loss in [
+            (self.best, self.scores, perceptron_loss),
+            (augmented, self.scores + self.costs, hinge_loss),
         ]:
-            reached = totals.gather(0, self.find(what, found[None]))[0]
-            self.close(what, reached, totals.amax(0))
+            margins = totals.gather(0, self.find(loss.__name__, found[None]))[0] - truth
             losses = loss(self.structure, self.truth, "none")
-            self.close_with_gradients(loss.__name__, losses, reached - truth)
+            if self.structure.exact:
+                self.close_with_gradients(loss.__name__, losses, margins)
+            else:  # another call may find another output
+                limit = (totals.amax(0) - truth).detach()
+                self.close(loss.__name__, losses, losses.clamp(min=0).minimum(limit))
+
+    def check_softmax_margin(self) -> None:
+        expected = (self.scores + self.costs).logsumexp(0) - self.scores.gather(0, self.truth_index)
+        losses = crf_loss(self.structure, self.truth, "none", margin=True)
+        self.close_with_gradients("crf_loss(margin=True)", losses, expected[0])
+
+    def check_unknown_parts(self) -> None:
+        s, chance = self.structure, self.truth.float()
+        known = self.truth.masked_fill(chance.uniform_(generator=self.generator) < 0.5, PAD)
+        agrees = ((self.outputs == known) | (known == PAD))[..., None].flatten(2).all(2)
+        agreeing, restricted = self.scores.where(agrees, -inf), s.given(known)
+        if s.exact:
+            found = self.find("given(y).argmax", restricted.argmax()[None])
+            self.close("given(y).argmax", agreeing.gather(0, found)[0], agreeing.amax(0))
+            totals = self.scores + self.each(partial(s._partial_cost, known))
+            losses = hinge_loss(s, known, "none", partial=True)
+            self.close("hinge_loss(partial=True)", losses, totals.amax(0) - agreeing.amax(0))
+        losses = crf_loss(s, known, "none", partial=True)
+        expected = self.scores.logsumexp(0) - agreeing.logsumexp(0)
+        self.close_with_gradients("crf_loss(partial=True)", losses, expected)
 
     def check_likelihood(self) -> None:
         total = self.scores.logsumexp(0)

@@ -113,7 +113,7 @@ class ChainLayer(nn.Module):
             )
         costs = self.costs
         if not isinstance(costs, str):
-            costs = on_device(costs, start.device, torch.float32 if start.is_mps else None)
+            costs = on_device(costs.float() if start.is_mps else costs, start.device)
         return Chain(
             emissions,
             transitions,

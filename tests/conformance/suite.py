@@ -103,6 +103,7 @@ class StructureSuite:
             parameters=list(tensors.values()),
             tolerance=tolerance,
             seed=data.draw(st.integers(0, 100)),
+            num_truths=2,
         )
 
     @given(data=st.data())

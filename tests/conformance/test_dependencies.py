@@ -52,6 +52,8 @@ class DependenciesCase(Case):
             arcs[row, 0] = arcs[row, end:] = arcs[row, :, end:] = nan
             arcs[row].fill_diagonal_(nan)
         self.tensors = {"arcs": arcs}
+        by_arc = torch.arange(float(arcs.numel())).view(arcs.shape) % 5 / 2
+        self.costs = draw(st.sampled_from(["hamming", "normalized", by_arc, by_arc[:, 1:, 0]]))
 
     def length(self, row):
         return self.size if self.lengths is None else self.lengths[row]
@@ -59,7 +61,8 @@ class DependenciesCase(Case):
     def build(self, tensors, **options):
         device = tensors["arcs"].device
         lengths = None if self.lengths is None else torch.tensor(self.lengths, device=device)
-        return sl.Dependencies(**tensors, lengths=lengths, **self.space, **options)
+        costs = self.costs if isinstance(self.costs, str) else self.costs.to(device)
+        return sl.Dependencies(**tensors, lengths=lengths, costs=costs, **self.space, **options)
 
     def outputs(self, row):
         padding = [-100] * (self.size - self.length(row))
@@ -70,7 +73,11 @@ class DependenciesCase(Case):
         return tensors["arcs"][row, words, y[: len(words)].long()].double().sum()
 
     def cost(self, row, y_true, y):
-        return sum(a != b for a, b in zip(y_true.tolist(), y.tolist(), strict=True))
+        wrong = [i for i in range(self.length(row)) if y_true[i] != y[i]]
+        if isinstance(self.costs, str):
+            return len(wrong) / (max(self.length(row), 1) if self.costs == "normalized" else 1)
+        table = self.costs[row]
+        return sum(float(table[i] if table.dim() == 1 else table[i + 1, y[i]]) for i in wrong)
 
     def parts(self, row, y):
         return torch.tensor([-100, *y.tolist()])[:, None] == torch.arange(self.size + 1)

@@ -159,3 +159,11 @@ def test_opcheck_passes_on_every_op():
             torch.library.opcheck(op, tuple(arguments))
             checked.add(op.name())
     assert checked == registered_ops()
+
+
+def test_the_check_is_kept_out_of_cuda_graphs():
+    graph = torch.export.export(Answering(ChainNetwork()), ChainNetwork.batch(3, 5)).graph
+    ops = {node.target for node in graph.nodes if "structlearn" in str(node.target)}
+    unsafe = [op.name() for op in ops if torch.Tag.cudagraph_unsafe in op.tags]
+    assert len(ops) > 1
+    assert unsafe == ["structlearn::check"]
