@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The torch to install, for example TORCH=torch==2.13.0.
 TORCH ?= torch
 
-.PHONY: demo test lint wheel-check clean
+.PHONY: demo test lint wheel-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/structlearn demo
@@ -30,7 +30,3 @@ wheel-check:
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install -q "$(TORCH)" -e ".[dev]"
 	touch $@
-
-# Removes the compiled kernels.
-clean:
-	find structlearn -name '*.nb[ci]' -delete

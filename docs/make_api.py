@@ -24,9 +24,11 @@ def _signature(function):
 
 def _text(docstring):
     """A docstring as Markdown, in which the entries of a section make a list."""
-    text = re.sub(r"^(Args|Attributes):$", r"\1:\n", inspect.cleandoc(docstring), flags=re.M)
+    text, prompt, example = inspect.cleandoc(docstring).partition(">>> ")
+    text = re.sub(r"^(Args|Attributes):$", r"\1:\n", text, flags=re.M)
     text = re.sub(r"^    ([\w, ]+): ", r"- `\1`: ", text, flags=re.M)
-    return re.sub(r"^ {8}", "  ", text, flags=re.M)
+    text = re.sub(r"^ {8}", "  ", text, flags=re.M)
+    return f"{text}```pycon\n{prompt}{example}\n```" if prompt else text
 
 
 def _is_ours(value):
@@ -66,7 +68,7 @@ def _entry(name, value, public):
 
 def render():
     """The whole page."""
-    top = {name: getattr(structlearn, name) for name in sorted(structlearn.__all__)}
+    top = {name: getattr(structlearn, name) for name in sorted([*structlearn.__all__, "hf"])}
     sections = {"sl": {name: v for name, v in top.items() if not inspect.ismodule(v)}}
     for name, module in top.items():
         if inspect.ismodule(module):

@@ -31,8 +31,8 @@ def hinge_loss(
     tensor(0.5000)
     """
     _check(s, reduction)
-    if "hinge" in s._fused and not partial:
-        return s._fused_loss("hinge", y, reduction)
+    if s._fuses and not partial and (loss := s._fused_loss("hinge", y, reduction)) is not None:
+        return loss
     return _reduce(s._margin_loss(y, with_cost=True, partial=partial), reduction)
 
 
@@ -45,8 +45,8 @@ def perceptron_loss(s: Structure, y: Tensor, reduction: Reduction = "mean") -> T
     tensor(0.5000)
     """
     _check(s, reduction)
-    if "perceptron" in s._fused:
-        return s._fused_loss("perceptron", y, reduction)
+    if s._fuses and (loss := s._fused_loss("perceptron", y, reduction)) is not None:
+        return loss
     return _reduce(s._margin_loss(y, with_cost=False, partial=False), reduction)
 
 
@@ -71,8 +71,9 @@ def crf_loss(
     tensor(0.6931)
     """
     _check(s, reduction)
-    if "crf" in s._fused and not partial:
-        return s._fused_loss("softmax-margin" if margin else "crf", y, reduction)
+    name = "softmax-margin" if margin else "crf"
+    if s._fuses and not partial and (loss := s._fused_loss(name, y, reduction)) is not None:
+        return loss
     return _reduce(s._likelihood_loss(y, margin=margin, partial=partial), reduction)
 
 

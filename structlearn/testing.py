@@ -115,7 +115,7 @@ class _Listing:
         return self.outputs[index, torch.arange(len(self.rows), device=self.device)]
 
     def truths(self, count: int) -> list[Tensor]:
-        """Indices (B,) of allowed outputs: the best, where the cost decides soonest, then others."""
+        """Indices (B,) of allowed outputs: first the best, where the cost decides soonest."""
         chance = torch.rand(self.scores.shape, generator=self.generator, device=self.device)
         best = self.scores.argmax(0, keepdim=True)
         order = chance.masked_fill(self.scores == -inf, -1).scatter(0, best, 2).argsort(0, True)

@@ -1,6 +1,8 @@
 """The README and the manual: their Python runs, their links hold, and the reference is current."""
 
+import doctest
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -59,3 +61,15 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_is_current():
     assert text(make_api.PAGE) == make_api.render(), "run: python -m docs.make_api"
+
+
+WITH_EXAMPLES = [p for p in sorted((ROOT / "structlearn").rglob("*.py")) if ">>> " in text(p)]
+
+
+@pytest.mark.parametrize("path", WITH_EXAMPLES, ids=lambda p: str(p.relative_to(ROOT)))
+def test_the_examples_in_docstrings_run(path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    failed, attempted = doctest.testmod(import_module(name), optionflags=doctest.ELLIPSIS)
+    assert attempted
+    assert not failed

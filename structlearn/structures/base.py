@@ -27,7 +27,7 @@ class Structure(ABC):
     """
 
     exact: bool = True
-    _fused: ClassVar[tuple[str, ...]] = ()  # the losses that `_fused_loss` offers
+    _fuses: ClassVar[bool] = False  # whether the losses may try `_fused_loss`
 
     @abstractmethod
     def score(self, y: Tensor) -> Tensor:
@@ -129,9 +129,9 @@ class Structure(ABC):
         truth = self.given(y).log_partition() if partial else self.score(y)
         return (self.log_partition() - checked(truth, [forbidden_truth(truth)])).clamp(min=0)
 
-    def _fused_loss(self, name: str, y: Tensor, reduction: Reduction) -> Tensor:
-        """A loss that is named in `_fused`, reduced, from a kernel that joins all its steps."""
-        raise NotImplementedError
+    def _fused_loss(self, name: str, y: Tensor, reduction: Reduction) -> Tensor | None:
+        """The loss "hinge", "perceptron", "crf" or "softmax-margin", if one kernel gives it."""
+        return None
 
     def _is_on_mps(self) -> bool:
         """Whether the searches must move to the CPU: see `mps`."""

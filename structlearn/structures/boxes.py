@@ -18,7 +18,7 @@ from structlearn.kernels.logspace import centre
 from structlearn.kernels.runtime.custom_ops import Reduction
 from structlearn.kernels.runtime.tracing import is_concrete
 from structlearn.padding import PAD
-from structlearn.structures.checks import Fault, check_shape, check_tensor, checked
+from structlearn.structures.checks import Fault, check_argument, check_tensor, checked
 from structlearn.structures.indicators import as_tuple
 from structlearn.structures.mps import on_the_cpu
 from structlearn.structures.parts import PartStructure
@@ -57,7 +57,6 @@ class Boxes(PartStructure):
     validate: bool = True
 
     scores = score_fields("cells", "size_scores")
-    _fused = ("hinge", "perceptron")
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -72,8 +71,7 @@ class Boxes(PartStructure):
         check_cost_scale(self.costs)
 
     def _check(self, name: str, value: Tensor, holds: str, *shapes: tuple[int, ...]) -> None:
-        check_tensor(name, value, holds, self.cells)
-        check_shape(name, value, shapes, "cells", self.cells)
+        check_argument(name, value, holds, self.cells, "cells", *shapes)
 
     def parts(self, y: Tensor) -> Any:
         """The cells that the boxes `y` (B, 4) cover, (B, H, W); and their sizes, if those score."""
@@ -196,7 +194,7 @@ class Boxes(PartStructure):
         return costs.masked_fill(grid.is_misshapen(self.cells, shapes), nan)
 
     def _search(self, y_true: Tensor | None, partial: bool = False) -> Tensor:
-        if partial or (y_true is None and not self._fused):
+        if partial or (y_true is None and not self._fuses):
             return PartStructure._search(self._centred(), y_true, partial)
         maps = self._centred()._maps()
         boxes: Tensor = ops.best_box(*maps, y_true, float(self.costs), self.backend)
@@ -220,7 +218,9 @@ class Boxes(PartStructure):
         boxes = ops.top_boxes(*maps, k, self.backend)
         return boxes, grid.box_score(maps, boxes).masked_fill(grid.is_bad(maps), nan)
 
-    def _fused_loss(self, name: str, y: Tensor, reduction: Reduction) -> Tensor:
+    def _fused_loss(self, name: str, y: Tensor, reduction: Reduction) -> Tensor | None:
+        if name not in ("hinge", "perceptron"):
+            return None
         y, rule = self._output(y, "y"), (float(self.costs), name == "hinge")
         found = ops.margin(*self._centred()._maps(), y, *rule, self.backend, reduction=reduction)
         return self._checked_loss(found[0], y, hidden=[])

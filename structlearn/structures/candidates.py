@@ -134,6 +134,13 @@ class Candidates(Labelling):
     def _centred(self) -> Self:
         return self._with_scores([centre(self._scores(), 1)[0]])
 
+    def _sum(self, values: Tensor, y: Tensor, absent: float) -> Tensor:
+        if values.dim() > 2 or y.dim() > 1:
+            return Labelling._sum(self, values, y, absent)
+        index = y.clamp(0, values.shape[1] - 1)  # one slot to a row takes far fewer calls
+        picked = values.gather(1, index[:, None])[:, 0]
+        return picked.masked_fill(index != y, nan).masked_fill(y == PAD, absent)
+
     def _score(self, y: Tensor) -> Tensor:
         return self._sum(self._scores(), y, -inf)
 

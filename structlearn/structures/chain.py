@@ -15,7 +15,13 @@ from structlearn.kernels.chain.paths import ChainScores
 from structlearn.kernels.runtime.custom_ops import Reduction
 from structlearn.kernels.runtime.tracing import is_exporting_onnx
 from structlearn.padding import PAD
-from structlearn.structures.checks import Fault, check_shape, check_tensor, cost_faults, mask_faults
+from structlearn.structures.checks import (
+    Fault,
+    check_argument,
+    check_tensor,
+    cost_faults,
+    mask_faults,
+)
 from structlearn.structures.labelling import Labelling
 from structlearn.structures.mps import on_the_cpu
 from structlearn.structures.tensors import as_pytree, cast, score_fields, shallow_copy
@@ -65,7 +71,6 @@ class Chain(Labelling):
     validate: bool = True
 
     scores = score_fields("emissions", "transitions", "start", "end")
-    _fused = ("hinge", "perceptron", "crf")
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -75,25 +80,22 @@ class Chain(Labelling):
             raise InputError(f"emissions must have shape (B, T, K) with K ≥ 1, got {tuple(shape)}")
         rows, length, labels = shape
         edges = (rows, max(length - 1, 0), labels, labels)
-        self._check("transitions", self.transitions, "floats", (labels, labels), edges)
+        beside = self.emissions, "emissions"
+        check_argument("transitions", self.transitions, "floats", *beside, edges[2:], edges)
         if self.start is not None:
-            self._check("start", self.start, "floats", (labels,))
+            check_argument("start", self.start, "floats", *beside, (labels,))
         if self.end is not None:
-            self._check("end", self.end, "floats", (labels,))
+            check_argument("end", self.end, "floats", *beside, (labels,))
         if self.mask is not None:
-            self._check("mask", self.mask, "bools or 0/1 integers", (rows, length))
+            check_argument("mask", self.mask, "bools or 0/1 integers", *beside, (rows, length))
         if self.allowed is not None:
-            self._check("allowed", self.allowed, "bools", (rows, length, labels))
+            check_argument("allowed", self.allowed, "bools", *beside, (rows, length, labels))
         if not isinstance(self.costs, str):
-            self._check("costs", self.costs, "numbers", (labels,), (labels, labels))
+            check_argument("costs", self.costs, "numbers", *beside, (labels,), (labels, labels))
         elif self.costs not in ("hamming", "normalized"):
             raise InputError(
                 f"costs must be 'hamming', 'normalized' or a tensor, got {self.costs!r}"
             )
-
-    def _check(self, name: str, value: Tensor, holds: str, *shapes: tuple[int, ...]) -> None:
-        check_tensor(name, value, holds, self.emissions)
-        check_shape(name, value, shapes, "emissions", self.emissions)
 
     def parts(self, y: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         """How often each row of `y` (B, T) uses each of `scores`; all have a batch axis."""
@@ -125,18 +127,26 @@ class Chain(Labelling):
 
     _slots = _mask
 
+    def _tensors(self) -> tuple[Tensor, ...]:
+        start, end = self.start, self.end  # spelt out, as every call comes here several times
+        ends = () if start is None else (start,)
+        return self.emissions, self.transitions, *(ends if end is None else (*ends, end))
+
     def _scores(self, dtype: torch.dtype | None = None, mask: Tensor | None = None) -> ChainScores:
         """What the kernels take."""
         dtype = dtype or self._dtype()
-        emissions = cast(self.emissions, dtype)
+        emissions, transitions, start, end = self.emissions, self.transitions, self.start, self.end
+        if start is None or end is None:
+            zeros = emissions.new_zeros(emissions.shape[2], dtype=dtype)
+            start, end = zeros if start is None else start, zeros if end is None else end
+        if not emissions.dtype is transitions.dtype is start.dtype is end.dtype is dtype:
+            emissions, transitions = cast(emissions, dtype), cast(transitions, dtype)
+            start, end = cast(start, dtype), cast(end, dtype)
         if self.allowed is not None:
             emissions = emissions.where(self.allowed, -inf)
-        start, end = [
-            emissions.new_zeros(emissions.shape[2]) if scores is None else cast(scores, dtype)
-            for scores in (self.start, self.end)
-        ]
-        mask = self._mask() if mask is None else mask
-        return ChainScores(emissions, cast(self.transitions, dtype), start, end, mask)
+        return ChainScores(
+            emissions, transitions, start, end, self._mask() if mask is None else mask
+        )
 
     def _of_given_scores(self, four: Sequence[Tensor]) -> list[Tensor]:
         """What belongs to `scores`, out of one tensor for each of the kernels' four."""
@@ -171,7 +181,7 @@ class Chain(Labelling):
         return scores[0] - scores[1]
 
     def _search(self, y_true: Tensor | None, partial: bool = False) -> Tensor:
-        if partial or not self._fused:
+        if partial or not self._fuses:
             return Labelling._search(self, y_true, partial)
         if y_true is None and is_exporting_onnx():
             return scanned.viterbi(self._scores())
@@ -201,17 +211,15 @@ class Chain(Labelling):
         scored = self
         if name == "softmax-margin":  # the true labels cost nothing, so this is a CRF loss too
             scored = self._centred(self._dtype())._with_costs(y, partial=False)
-        chain = scored._scores(mask=self.mask if self._kernels_check_the_mask() else None)
+        # The kernels check an int64 mask themselves, by making a bad row NaN.
+        as_it_is = self.validate and self.mask is not None and self.mask.dtype is torch.int64
+        chain = scored._scores(mask=self.mask if as_it_is else None)
         if name in ("hinge", "perceptron"):
             rule = *self._cost_rule(), name == "hinge"
             found = ops.margin(*chain, y, *rule, self.backend, reduction=reduction)
         else:
             found = ops.forward_backward(*chain, y, self.backend, reduction=reduction)
-        hidden = self._cost_faults() if self._kernels_check_the_mask() else None
-        return self._checked_loss(found[0], y, hidden=hidden)
-
-    def _kernels_check_the_mask(self) -> bool:
-        return self.validate and self.mask is not None and self.mask.dtype is torch.int64
+        return self._checked_loss(found[0], y, hidden=self._cost_faults() if as_it_is else None)
 
     def _setting_faults(self) -> list[Fault]:
         return mask_faults("mask", self.mask) + self._cost_faults()

@@ -47,6 +47,21 @@ def check_shape(
     )
 
 
+def check_argument(
+    name: str, value: Any, holds: str, scores: Tensor, source: str, *shapes: tuple[int, ...]
+) -> None:
+    """`check_tensor` and `check_shape` of an argument, beside `scores`, named `source`."""
+    fits = (
+        isinstance(value, Tensor)
+        and value.dtype in _DTYPES[holds]
+        and value.layout is torch.strided
+    )
+    if not (fits and value.device == scores.device):
+        check_tensor(name, value, holds, scores)
+    if value.dim() != len(shapes[0]) or value.shape != shapes[0]:
+        check_shape(name, value, shapes, source, scores)
+
+
 def check_count(name: str, value: Any) -> None:
     """Raise unless `value` is a positive integer."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -71,8 +86,6 @@ def mask_faults(name: str, mask: Tensor | None) -> list[Fault]:
     """What can be wrong with an integer mask."""
     if mask is None or mask.dtype is torch.bool:
         return []
-    if mask.is_cpu and is_concrete(mask) and not (mask.numpy() >> 1).any():
-        return []  # a look at the numbers costs far less than the tensors below
     message = name + "[{index}] is {value}, but a mask holds only 0 and 1"
     return [Fault((mask != 0) & (mask != 1), mask, message)]
 

@@ -12,6 +12,7 @@ from structlearn.errors import BackendError, InputError, InputTypeError, NotSupp
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.kernels.dependencies import ops, reference, trees
 from structlearn.kernels.logspace import centre
+from structlearn.kernels.runtime.custom_ops import Reduction
 from structlearn.padding import PAD
 from structlearn.structures.checks import Fault, check_shape, check_tensor, cost_faults
 from structlearn.structures.labelling import Labelling
@@ -120,14 +121,22 @@ class Dependencies(Labelling):
     def _centred(self) -> Self:
         return self._with_scores([centre(self.arcs.double().where(self._arc_mask(), -inf), 2)[0]])
 
-    def _run(self, op: Callable[..., Any], arcs: Tensor, **keywords: bool) -> Any:
+    def _run(
+        self,
+        op: Callable[..., Any],
+        arcs: Tensor,
+        *truth: Tensor | None,
+        options: tuple[bool, ...] = (),
+        **keywords: Any,
+    ) -> Any:
         """Call a search or a value op."""
-        inputs = cast(arcs, torch.promote_types(arcs.dtype, torch.float32)), self._lengths()
-        settings = self.projective, self.single_root, self.backend
+        arcs = arcs if arcs.dtype is torch.float64 else cast(arcs, torch.float32)
+        inputs = arcs, self._lengths(), *truth
+        settings = self.projective, self.single_root, *options, self.backend
         if self.backend != "auto" or self.arcs.is_cpu or self.arcs.is_meta:
             return op(*inputs, *settings, **keywords)
         # The torch reference would launch thousands of small kernels, and this makes a few copies.
-        found = op(*[tensor.cpu() for tensor in inputs], *settings, **keywords)
+        found = op(*[None if t is None else t.cpu() for t in inputs], *settings, **keywords)
         device = self.arcs.device
         return found.to(device) if isinstance(found, Tensor) else [t.to(device) for t in found]
 
@@ -154,16 +163,12 @@ class Dependencies(Labelling):
         crossing = (self._flaws(y, True) == trees.CROSSING).any(-1)
         return scores.masked_fill(crossing & ~scores.isnan(), -inf)
 
-    def _as_loss(self, differences: Tensor) -> Tensor:
-        """The rows share no score, so a NaN row may show in its own gradient too."""
-        return (differences * torch.where(differences.isfinite(), 1.0, nan)).clamp(min=0)
-
     def _log_partition(self) -> Tensor:
-        total: Tensor = self._run(ops.log_partition, self.arcs)[0]
+        total: Tensor = self._run(ops.log_partition, self.arcs, None)[0]
         return total
 
     def _marginals(self) -> tuple[Tensor, Sequence[Tensor]]:
-        total, marginals = self._run(ops.log_partition, self.arcs, need_gradients=True)
+        total, marginals = self._run(ops.log_partition, self.arcs, None, need_gradients=True)
         return total, [marginals]
 
     def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
@@ -174,6 +179,15 @@ class Dependencies(Labelling):
         if not self.projective:
             raise NotSupportedError("Dependencies offers topk only with projective=True")
         return reference.topk(self.arcs, self._lengths(), self.single_root, k)
+
+    def _fused_loss(self, name: str, y: Tensor, reduction: Reduction) -> Tensor | None:
+        counts_heads = isinstance(self.costs, str) and self.costs == "hamming"
+        if name == "softmax-margin" or (name == "hinge" and not counts_heads):
+            return None
+        y = self._output(y, "y")
+        op, options = (ops.log_partition, ()) if name == "crf" else (ops.margin, (name == "hinge",))
+        losses = self._run(op, self.arcs, y, options=options, reduction=reduction)[0]
+        return self._checked_loss(losses, y)
 
     def _setting_faults(self) -> list[Fault]:
         faults = length_faults(self.lengths, self.arcs.shape[1] - 1)

@@ -61,15 +61,18 @@ class Labelling(PartStructure):
 
     def _costs(self, y_true: Tensor, partial: bool) -> Tensor:
         """With NaN throughout a row that has a label out of range, which makes its search fail."""
-        labels, count = self._labels(y_true), self._tensors()[0].shape[-1]
-        unknown = labels == PAD if partial else torch.zeros_like(labels, dtype=torch.bool)
-        wrong = ((labels < 0) | (labels >= count)) & ~unknown
-        costs = self.part_costs(y_true).detach().double().masked_fill(unknown[..., None], 0)
-        return costs.masked_fill((wrong & self._slots())[..., None], nan)
+        labels = self._labels(y_true)
+        wrong = (labels.clamp(0, self._tensors()[0].shape[-1] - 1) != labels) & self._slots()
+        costs = self.part_costs(y_true).detach().double().masked_fill(wrong[..., None], nan)
+        return costs.masked_fill((labels == PAD)[..., None], 0) if partial else costs
 
     def _cost(self, y_true: Tensor, y: Tensor, partial: bool = False) -> Tensor:
         costs = self._sum(self._costs(y_true, partial), y, inf)
         return costs if partial else costs.masked_fill(self._is_flawed(y_true), nan)
+
+    def _maximum(self, y_true: Tensor | None, partial: bool) -> Tensor:
+        searched = self if y_true is None else self._with_costs(y_true, partial)
+        return searched._score(searched._search(None))
 
     def _allowed_by(self, y: Tensor) -> Tensor:
         """The parts that agree with `y` wherever it is not -100."""

@@ -20,6 +20,7 @@ from structlearn.structures.mps import on_the_cpu
 from structlearn.structures.tensors import cast, map_tensors, shallow_copy
 
 _DERIVED = ("score", "argmax", "cost", "loss_augmented_argmax")
+_STATED = ("search", "part_costs", "log_partition")
 
 
 class PartStructure(Structure):
@@ -58,10 +59,7 @@ class PartStructure(Structure):
 
         cls._derived = keeps(PartStructure, *_DERIVED)
         author = next(base for base in cls.mro() if "_fused_loss" in vars(base))
-        if not keeps(author, *_DERIVED) or not (
-            author is Structure or keeps(author, "search", "part_costs", "log_partition")
-        ):
-            cls._fused = ()
+        cls._fuses = author is not Structure and keeps(author, *_DERIVED, *_STATED)
 
     @abstractmethod
     def parts(self, y: Tensor) -> Any:
@@ -148,15 +146,12 @@ class PartStructure(Structure):
         if partial:
             agreeing = centred._given(y)
             truth = agreeing._or_absent(agreeing._search(None))
-        best = centred._search(y if with_cost else None, partial)
         true_score = centred._score(truth)
-        margins = centred._score(best) - true_score
-        if with_cost:
-            margins = margins + self._cost(y, best, partial)
+        margins = centred._maximum(y if with_cost else None, partial) - true_score
         missed = missed_maximum(margins, true_score, with_cost)
         margins = margins.masked_fill(missed.where, nan) if self.exact else margins.clamp(min=0)
         known = true_score if partial else None
-        return self._checked_loss(self._as_loss(margins), y, known, [missed] if self.exact else [])
+        return self._checked_loss(as_loss(margins), y, known, [missed] if self.exact else [])
 
     def _likelihood_loss(self, y: Tensor, margin: bool, partial: bool) -> Tensor:
         if not self._derived:
@@ -164,10 +159,7 @@ class PartStructure(Structure):
         y, centred = self._output(y, "y"), self._centred()
         truth = centred._given(y)._total() if partial else centred._score(y)
         total = centred._total_with_costs(y, partial) if margin else centred._total()
-        return self._checked_loss(self._as_loss(total - truth), y, truth if partial else None)
-
-    def _as_loss(self, differences: Tensor) -> Tensor:
-        return as_loss(differences)
+        return self._checked_loss(as_loss(total - truth), y, truth if partial else None)
 
     def _score_difference(self, y: Tensor, other: Tensor) -> Tensor:
         score = self._score if self._derived else self.score
@@ -222,6 +214,12 @@ class PartStructure(Structure):
         tensors = [cast(scores.detach(), searched._dtype()) for scores in searched._tensors()]
         return self.search(self._shaped(tensors))
 
+    def _maximum(self, y_true: Tensor | None, partial: bool) -> Tensor:
+        """The score of the argmax, (B,); with `y_true`, the highest score plus cost."""
+        best = self._search(y_true, partial)
+        score = self._score(best)
+        return score if y_true is None else score + self._cost(y_true, best, partial)
+
     def _or_absent(self, y: Tensor) -> Tensor:
         """What `search` found, as int64, with -100 throughout a row whose score is not finite."""
         y = self._output(y, "the result of search")
@@ -273,7 +271,7 @@ class PartStructure(Structure):
 
     def _with_scores(self, tensors: Sequence[Tensor]) -> Self:
         copy = shallow_copy(self)
-        copy.scores = self._shaped(tensors)
+        object.__setattr__(copy, "scores", self._shaped(tensors))  # a dataclass may be frozen
         return copy
 
     def _dtype(self) -> torch.dtype:
@@ -361,7 +359,7 @@ class PartStructure(Structure):
         if not self.validate:
             return losses
         hidden = self._setting_faults() if hidden is None else hidden
-        if is_concrete(losses) and not shows_a_fault(losses, hidden):
+        if is_concrete(losses, may_be_watched=True) and not shows_a_fault(losses, hidden):
             return losses
         if known is None:
             faults = self._truth_faults(y)

@@ -5,6 +5,7 @@ from math import inf
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import structlearn as sl
 
@@ -55,22 +56,18 @@ def test_topk_and_samples(labels, by_position):
 
 
 def torch_calls(step):
-    """The calls that do work: neither views nor allocations, nor parts of another call."""
-    with torch.profiler.profile() as profile:
+    """The calls that do work, being neither views nor allocations."""
+    calls = []
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "aten" and not op.is_view and "empty" not in op.name():
+                calls.append(op.name())
+            return op(*args, **(kwargs or {}))
+
+    with Counter():
         step()
-
-    def is_call(event):
-        return event is not None and event.name.startswith("aten::")
-
-    def launches(event):
-        free = ("empty", "new_empty", "detach", "lift_fresh", "resolve", "alias", "as_strided")
-        children = [child for child in event.cpu_children if is_call(child)]
-        idle = event.name[6:].startswith((*free, "to", "contiguous", "view", "select"))
-        return any(map(launches, children)) or not idle
-
-    return [
-        e.name for e in profile.events() if is_call(e) and not is_call(e.cpu_parent) and launches(e)
-    ]
+    return calls
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

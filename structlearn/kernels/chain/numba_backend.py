@@ -10,7 +10,7 @@ from structlearn.kernels.chain.numba_forward_backward import in_float32, in_floa
 from structlearn.kernels.chain.numba_lists import sample_rows, topk_rows
 from structlearn.kernels.chain.numba_paths import Gradients, margin_rows, weigh_rows
 from structlearn.kernels.chain.numba_viterbi import viterbi_rows
-from structlearn.kernels.runtime.compiled import Array, as_array
+from structlearn.kernels.runtime.compiled import Array, borrow
 from structlearn.kernels.runtime.threads import run_rows
 from structlearn.padding import PAD
 
@@ -33,7 +33,7 @@ class _Arrays(NamedTuple):
         return float(rows * size * (per_position + per_edge * edges))
 
     def cost_table(self, costs: Tensor | None) -> Array:
-        return np.empty((0, 0), self.emissions.dtype) if costs is None else as_array(costs)
+        return np.empty((0, 0), self.emissions.dtype) if costs is None else borrow(costs)
 
     def zero_gradients(self, needed: bool) -> Gradients:
         rows, size, num_labels = self.emissions.shape
@@ -61,17 +61,18 @@ class _Arrays(NamedTuple):
 def _arrays(
     emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, mask: Tensor
 ) -> _Arrays:
-    edges, present = as_array(transitions), as_array(mask).astype(bool, copy=False)
+    edges, present = borrow(transitions), borrow(mask)
     shared = edges.ndim == 2
     edges = edges[None, None] if shared else edges
-    return _Arrays(as_array(emissions), edges, shared, as_array(start), as_array(end), present)
+    present = present if present.itemsize == 1 else present != 0
+    return _Arrays(borrow(emissions), edges, shared, borrow(start), borrow(end), present)
 
 
 def _zero_values(mask: Tensor) -> Array:
     """(B,), with NaN where an integer mask holds more than 0 and 1."""
     if mask.element_size() == 1:
         return np.zeros(mask.shape[0])
-    return np.where((as_array(mask) >> 1).any(1), nan, 0.0)
+    return np.where((borrow(mask) >> 1).any(1), nan, 0.0)
 
 
 def viterbi(
@@ -86,7 +87,7 @@ def viterbi(
 ) -> Tensor:
     """See `reference.viterbi`."""
     chain = _arrays(emissions, transitions, start, end, mask)
-    truths = _NO_LABELS if labels is None else as_array(labels)
+    truths = _NO_LABELS if labels is None else borrow(labels)
     return from_numpy(chain.search(truths, chain.cost_table(costs), normalize))
 
 
@@ -102,7 +103,7 @@ def forward_backward(
     """See `reference.forward_backward`."""
     chain = _arrays(emissions, transitions, start, end, mask)
     values, gradients = _zero_values(mask), chain.zero_gradients(need_gradients)
-    truths, pending = _NO_LABELS if labels is None else as_array(labels), values != inf
+    truths, pending = _NO_LABELS if labels is None else borrow(labels), values != inf
     work = chain.nanoseconds(40, 0.1 if need_gradients else 0.04)
     arguments = (len(values), work, *chain, truths, pending, values, gradients)
     if chain.shared and chain.emissions.itemsize == 4:
@@ -126,7 +127,7 @@ def margin(
 ) -> tuple[Tensor, ...]:
     """See `reference.margin`."""
     chain = _arrays(emissions, transitions, start, end, mask)
-    truths, table = as_array(labels), chain.cost_table(costs)
+    truths, table = borrow(labels), chain.cost_table(costs)
     best = chain.search(truths if with_cost else _NO_LABELS, table, normalize)
     values, gradients = _zero_values(mask), chain.zero_gradients(need_gradients)
     margin_rows(*chain, truths, best, table, normalize, with_cost, values, gradients)
@@ -142,10 +143,10 @@ def weigh(
     scale: float,
 ) -> tuple[Tensor, ...]:
     """See `reference.weigh`."""
-    own, edges, start, end = map(as_array, (of_emissions, of_transitions, of_start, of_end))
+    own, edges, start, end = map(borrow, (of_emissions, of_transitions, of_start, of_end))
     shapes = own.shape, edges.shape[1:] if edges.ndim == 3 else edges.shape, *[start.shape[1:]] * 2
     out = tuple([np.empty(shape, own.dtype) for shape in shapes])
-    weigh_rows((own, edges, start, end), as_array(upstream), scale, out)
+    weigh_rows((own, edges, start, end), borrow(upstream).reshape(-1), scale, out)
     return tuple(map(from_numpy, out))
 
 
@@ -170,5 +171,5 @@ def sample(
     """See `reference.sample`."""
     chain, paths = _arrays(emissions, transitions, start, end, mask), np.full(uniforms.shape, PAD)
     work = chain.nanoseconds(50 * len(paths), 1.5)
-    run_rows(sample_rows, len(mask), work, *chain, as_array(uniforms), paths)
+    run_rows(sample_rows, len(mask), work, *chain, borrow(uniforms), paths)
     return from_numpy(paths)

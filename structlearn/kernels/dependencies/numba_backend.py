@@ -5,10 +5,12 @@ import torch
 from torch import Tensor
 
 from structlearn.kernels.dependencies import numba_edmonds, numba_eisner, numba_matrix_tree, trees
-from structlearn.kernels.dependencies.numba_trees import find_flaws
-from structlearn.kernels.runtime.compiled import Array, as_array
+from structlearn.kernels.dependencies.numba_trees import find_flaws, finish_losses
+from structlearn.kernels.runtime.compiled import Array, borrow
 from structlearn.kernels.runtime.threads import run_rows
 from structlearn.padding import PAD
+
+_NO_HEADS = np.empty((0, 0), np.int64)
 
 
 def _nanoseconds(arcs: Array, per_arc: float, per_triple: float) -> float:
@@ -16,32 +18,71 @@ def _nanoseconds(arcs: Array, per_arc: float, per_triple: float) -> float:
     return float(rows * size**2 * (per_arc + per_triple * size))
 
 
+def _search(
+    arcs: Array, lengths: Array, truths: Array, projective: bool, single_root: bool
+) -> Array:
+    heads = np.full((len(arcs), arcs.shape[1] - 1), PAD)
+    search = (numba_eisner if projective else numba_edmonds).best_tree_rows
+    work = _nanoseconds(arcs, 3, 0.06 if projective else 0)
+    run_rows(search, len(arcs), work, arcs, lengths, single_root, truths, heads)
+    return heads
+
+
+def _zeros(arcs: Array, need_gradients: bool) -> tuple[Array, Array]:
+    return np.zeros(len(arcs)), np.zeros(arcs.shape if need_gradients else (0, 0, 0), arcs.dtype)
+
+
+def _results(
+    arcs: Tensor, lengths: Tensor, values: Array, gradient: Array, needed: bool
+) -> tuple[Tensor, Tensor]:
+    found = torch.from_numpy(values), torch.from_numpy(gradient if needed else gradient.reshape(0))
+    return trees.results(arcs, lengths, *found) if needed and np.isnan(values).any() else found
+
+
 def flaws(heads: Tensor, lengths: Tensor, projective: bool, single_root: bool) -> Tensor:
     """See `reference.flaws`."""
-    return torch.from_numpy(find_flaws(as_array(heads), as_array(lengths), projective, single_root))
+    return torch.from_numpy(find_flaws(borrow(heads), borrow(lengths), projective, single_root))
 
 
 def best_tree(arcs: Tensor, lengths: Tensor, projective: bool, single_root: bool) -> Tensor:
     """See `reference.best_tree`."""
-    scores = as_array(arcs)
-    heads = np.full((len(scores), scores.shape[1] - 1), PAD)
-    search = (numba_eisner if projective else numba_edmonds).best_tree_rows
-    work = _nanoseconds(scores, 3, 0.06 if projective else 0)
-    run_rows(search, len(scores), work, scores, as_array(lengths), single_root, heads)
+    heads = _search(borrow(arcs), borrow(lengths), _NO_HEADS, projective, single_root)
     return torch.from_numpy(heads)
 
 
 def log_partition(
-    arcs: Tensor, lengths: Tensor, projective: bool, single_root: bool, need_gradients: bool
+    arcs: Tensor,
+    lengths: Tensor,
+    truth: Tensor | None,
+    projective: bool,
+    single_root: bool,
+    need_gradients: bool,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.log_partition`."""
-    scores, counts = as_array(arcs), as_array(lengths)
-    values = np.empty(len(scores))
-    gradient = np.zeros(scores.shape if need_gradients else (0, 0, 0), scores.dtype)
+    scores, counts = borrow(arcs), borrow(lengths)
+    truths, found = _NO_HEADS if truth is None else borrow(truth), _zeros(scores, need_gradients)
     sum_trees = (numba_eisner if projective else numba_matrix_tree).log_partition_rows
     work = _nanoseconds(scores, 5, 0.2 if need_gradients else 0.06)
-    run_rows(sum_trees, len(scores), work, scores, counts, single_root, values, gradient)
-    found = torch.from_numpy(values), torch.from_numpy(gradient)
-    if not need_gradients:
-        return trees.results(arcs, lengths, found[0], None)
-    return trees.results(arcs, lengths, *found) if np.isnan(values).any() else found
+    run_rows(sum_trees, len(scores), work, scores, counts, single_root, truths, *found)
+    if truth is not None:
+        flawed = find_flaws(truths, counts, projective, single_root)
+        finish_losses(scores, counts, truths, flawed, _NO_HEADS, False, *found)
+    return _results(arcs, lengths, *found, need_gradients)
+
+
+def margin(
+    arcs: Tensor,
+    lengths: Tensor,
+    truth: Tensor,
+    projective: bool,
+    single_root: bool,
+    with_cost: bool,
+    need_gradients: bool,
+) -> tuple[Tensor, Tensor]:
+    """See `reference.margin`."""
+    scores, counts, truths = borrow(arcs), borrow(lengths), borrow(truth)
+    best = _search(scores, counts, truths if with_cost else _NO_HEADS, projective, single_root)
+    found = _zeros(scores, need_gradients)
+    flawed = find_flaws(truths, counts, projective, single_root)
+    finish_losses(scores, counts, truths, flawed, best, with_cost, *found)
+    return _results(arcs, lengths, *found, need_gradients)

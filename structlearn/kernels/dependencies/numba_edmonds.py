@@ -8,7 +8,7 @@ from math import inf
 
 import numpy as np
 
-from structlearn.kernels.dependencies.numba_trees import fill_table
+from structlearn.kernels.dependencies.numba_trees import add_costs, fill_table
 from structlearn.kernels.runtime import simd
 from structlearn.kernels.runtime.compiled import Array, helper, kernel
 
@@ -84,9 +84,15 @@ def _search(
 
 @kernel
 def best_tree_rows(
-    first: int, last: int, arcs: Array, lengths: Array, single_root: bool, heads: Array
+    first: int,
+    last: int,
+    arcs: Array,
+    lengths: Array,
+    single_root: bool,
+    truths: Array,
+    heads: Array,
 ) -> None:
-    """Fill rows `first` to `last` of `heads`, which hold -100."""
+    """Fill rows `first` to `last` of `heads`, which hold -100. `truths` may have no rows."""
     size = arcs.shape[1]
     shape = (2 * size, simd.padded(size, heads))
     table, entered = np.empty(shape), np.empty(shape, np.int64)
@@ -95,4 +101,6 @@ def best_tree_rows(
         length = lengths[row]
         if not fill_table(arcs[row], length, table) > -inf:
             continue
+        if len(truths):
+            add_costs(truths[row], length, table)
         _search(length, single_root, table, entered, links, heads[row])

@@ -15,7 +15,9 @@ from structlearn.kernels.dependencies.eisner import LEFT, OPEN_LEFT, OPEN_RIGHT,
 from structlearn.kernels.dependencies.numba_trees import (
     LANES,
     SAFE,
+    add_costs,
     fill_table,
+    fill_table_against,
     normalise,
 )
 from structlearn.kernels.runtime import simd
@@ -160,9 +162,15 @@ def _read_tree(chart: Array, length: int, stack: Array, heads: Array) -> None:
 
 @kernel
 def best_tree_rows(
-    first: int, last: int, arcs: Array, lengths: Array, single_root: bool, heads: Array
+    first: int,
+    last: int,
+    arcs: Array,
+    lengths: Array,
+    single_root: bool,
+    truths: Array,
+    heads: Array,
 ) -> None:
-    """Fill rows `first` to `last` of `heads`, which hold -100."""
+    """Fill rows `first` to `last` of `heads`, which hold -100. `truths` may have no rows."""
     size, stack = arcs.shape[1], np.empty((2 * arcs.shape[1], 3), np.int64)
     space = simd.aligned(6, size, simd.padded(size + LANES, stack))
     chart, table = space[:5], space[5]
@@ -170,6 +178,8 @@ def best_tree_rows(
         length = lengths[row]
         if not fill_table(arcs[row], length, table) > -inf:
             continue
+        if len(truths):
+            add_costs(truths[row], length, table)
         if -inf < _inside(np.int64(_BEST), table, length, single_root, chart) < inf:
             _read_tree(chart, length, stack, heads[row])
 
@@ -181,16 +191,20 @@ def log_partition_rows(
     arcs: Array,
     lengths: Array,
     single_root: bool,
+    truths: Array,
     values: Array,
     marginals: Array,
 ) -> None:
-    """Fill rows `first` to `last` of `values` (B,), and of the zeroed `marginals` if not empty."""
+    """Fill rows `first` to `last` of `values` (B,), and of the zeroed `marginals` if not empty.
+
+    If `truths` has rows, the values are less their scores.
+    """
     size = arcs.shape[1]
     space = simd.aligned(12, size, simd.padded(size + LANES, values))
     chart, mass, table, weights = space[:5], space[5:10], space[10], space[11]
     for row in range(first, last):
         length = lengths[row]
-        values[row] = fill_table(arcs[row], length, table)
+        values[row] = fill_table_against(arcs[row], length, truths, row, table)
         if values[row] > -inf:
             values[row] += normalise(table, length, weights)
         if not values[row] > -inf:

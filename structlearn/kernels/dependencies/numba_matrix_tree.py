@@ -9,7 +9,12 @@ from math import exp, inf, log, log1p
 
 import numpy as np
 
-from structlearn.kernels.dependencies.numba_trees import LANES, SAFE, fill_table, normalise
+from structlearn.kernels.dependencies.numba_trees import (
+    LANES,
+    SAFE,
+    fill_table_against,
+    normalise,
+)
 from structlearn.kernels.runtime import simd
 from structlearn.kernels.runtime.compiled import Array, helper, kernel
 from structlearn.kernels.runtime.simd import load, multiply_add, splat, store
@@ -161,17 +166,21 @@ def log_partition_rows(
     arcs: Array,
     lengths: Array,
     single_root: bool,
+    truths: Array,
     values: Array,
     marginals: Array,
 ) -> None:
-    """Fill rows `first` to `last` of `values` (B,), and of the zeroed `marginals` if not empty."""
+    """Fill rows `first` to `last` of `values` (B,), and of the zeroed `marginals` if not empty.
+
+    If `truths` has rows, the values are less their scores.
+    """
     size = arcs.shape[1]
     space, pivots = simd.aligned(5, size, simd.padded(size, values)), np.empty(size)
     table, weights, final, onward, back = space[0], space[1], space[2], space[3], space[4]
     swapped = np.empty(size, np.bool_)
     for row in range(first, last):
         length = lengths[row]
-        values[row] = fill_table(arcs[row], length, table)
+        values[row] = fill_table_against(arcs[row], length, truths, row, table)
         if values[row] > -inf:
             values[row] += normalise(table, length, weights)
         if not values[row] > -inf:

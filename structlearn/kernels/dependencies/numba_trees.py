@@ -1,9 +1,9 @@
-"""What the compiled tree kernels share: reading a row's arcs, and checking given heads.
+"""What the compiled tree kernels share: reading a row's arcs, and checking and scoring its truth.
 
 A *table* is (T+1, P) float64 and indexed [dependent, head], with rows padded to whole vectors.
 """
 
-from math import inf, log, nan
+from math import inf, isfinite, log, nan
 
 import numpy as np
 
@@ -53,6 +53,24 @@ def fill_table(arcs: Array, length: int, table: Array) -> float:
         for j in range(0, length + 1, LANES):
             store(table, (word, j), load(table, (word, j)) - splat(table, shift))
     return taken if simd.total(bad) == 0 else nan
+
+
+@helper
+def add_costs(truth: Array, length: int, table: Array) -> None:
+    """Put each true arc 1 below the wrong ones."""
+    for word in range(1, length + 1):
+        table[word, min(max(truth[word - 1], 0), length)] -= 1.0
+
+
+@helper
+def fill_table_against(arcs: Array, length: int, truths: Array, row: int, table: Array) -> float:
+    """`fill_table`, but if `truths` has rows, what it returns counts from that row's true tree."""
+    taken = fill_table(arcs, length, table)
+    if len(truths) and taken > -inf:
+        taken = 0.0
+        for word in range(1, length + 1):
+            taken -= table[word, min(max(truths[row, word - 1], 0), length)]
+    return taken
 
 
 @helper
@@ -115,3 +133,34 @@ def find_flaws(heads: Array, lengths: Array, projective: bool, single_root: bool
             if ancestor != 0:
                 flaws[row, i] = CYCLE
     return flaws
+
+
+@kernel
+def finish_losses(
+    arcs: Array,
+    lengths: Array,
+    truths: Array,
+    flaws: Array,
+    best: Array,
+    with_cost: bool,
+    values: Array,
+    gradient: Array,
+) -> None:
+    """Add the margin of the trees `best` to `values`, and their arcs less the true to `gradient`.
+
+    Those two may have no rows. A loss that is not finite, or whose truth has `flaws`, becomes NaN.
+    """
+    for row in range(len(arcs)):
+        value = values[row] if 0 <= lengths[row] < arcs.shape[1] else nan
+        for i in range(lengths[row] if isfinite(value) else 0):
+            truth, head = truths[row, i], best[row, i] if len(best) else 0
+            if flaws[row, i] != SOUND or head < 0:
+                value = nan
+                break
+            if len(best):
+                difference = np.float64(arcs[row, i + 1, head]) - arcs[row, i + 1, truth]
+                value += difference + (with_cost and head != truth)
+            if len(gradient):
+                gradient[row, i + 1, truth] -= 1
+                gradient[row, i + 1, head] += len(best) > 0
+        values[row] = max(value, 0.0) if isfinite(value) else nan

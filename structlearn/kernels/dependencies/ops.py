@@ -21,7 +21,15 @@ best_tree = define_search(
 log_partition = ValueOp(
     "dependencies",
     "log_partition",
-    f"Tensor arcs, Tensor lengths, {_SPACE}",
+    f"Tensor arcs, Tensor lengths, Tensor? truth, {_SPACE}",
     num_scores=1,
     gradient_shapes=lambda arcs: [arcs.shape],
+)
+margin = ValueOp(
+    "dependencies",
+    "margin",
+    f"Tensor arcs, Tensor lengths, Tensor truth, {_SPACE}, bool with_cost",
+    num_scores=1,
+    gradient_shapes=lambda arcs: [arcs.shape],
+    piecewise_linear=True,
 )

@@ -3,18 +3,20 @@
 Only the non-projective `best_tree` leaves the device: it runs row by row on the CPU. Arguments:
 
 - `arcs`, (B, T+1, T+1), indexed [dependent, head], and `lengths`, (B,) int64.
+- `truth`, (B, T) int64: the true heads.
 - `projective`: whether arcs may not cross. `single_root`: whether the root has one dependent.
 
 A row is *bad* if an arc that it has is NaN or `+inf`, or if its length is out of range.
 """
 
 from math import inf, nan
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from structlearn.kernels.dependencies import eisner, spanning, trees
-from structlearn.kernels.logspace import centre
+from structlearn.kernels.logspace import as_loss, centre
 from structlearn.padding import PAD
 
 
@@ -39,6 +41,15 @@ class _Sentences:
     def total(self, shifted: Tensor) -> Tensor:
         """Scores (..., B) of whole rows, with the shift undone and NaN for the bad rows."""
         return (shifted + self._shift).masked_fill(self.bad, nan)
+
+    def arcs_of(self, heads: Tensor) -> Tensor:
+        """The arcs of `heads` (B, T), as bools shaped as the scores."""
+        chosen = heads[:, :, None] == torch.arange(heads.shape[1] + 1, device=heads.device)
+        return torch.nn.functional.pad(chosen & self.words[:, :, None], (0, 0, 1, 0))
+
+    def score(self, arcs: Tensor) -> Tensor:
+        """The shifted score (B,) of the arcs that are marked."""
+        return self.scores.where(arcs, 0).sum((1, 2))
 
     def finish(self, heads: Tensor, shifted: Tensor) -> Tensor:
         """`heads` (..., B, T) padded, and absent unless their score is finite."""
@@ -66,16 +77,53 @@ def best_tree(arcs: Tensor, lengths: Tensor, projective: bool, single_root: bool
 
 
 def log_partition(
-    arcs: Tensor, lengths: Tensor, projective: bool, single_root: bool, need_gradients: bool
+    arcs: Tensor,
+    lengths: Tensor,
+    truth: Tensor | None,
+    projective: bool,
+    single_root: bool,
+    need_gradients: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The log partition and the marginals. Autograd can differentiate both.
+    """The log partition and the marginals; given `truth`, the CRF loss and its gradient.
 
-    A row with no tree gives `-inf` and a zero gradient. A bad row gives NaN in both.
+    A row with no tree gives `-inf` and a zero gradient. A bad row gives NaN in both, and so does a
+    loss whose truth is flawed or forbidden. Autograd can differentiate every result.
     """
     batch = _Sentences(arcs, lengths)
     sum_trees = eisner.inside_outside if projective else spanning.matrix_tree
     shifted, gradient = sum_trees(batch.scores, single_root, need_gradients)
-    return trees.results(arcs, lengths, batch.total(shifted), gradient)
+    if truth is None:
+        return trees.results(arcs, lengths, batch.total(shifted), gradient)
+    flawed = flaws(truth, lengths, projective, single_root)
+    return trees.results(arcs, lengths, *_less_truth(batch, truth, flawed, shifted, gradient))
+
+
+def margin(
+    arcs: Tensor,
+    lengths: Tensor,
+    truth: Tensor,
+    projective: bool,
+    single_root: bool,
+    with_cost: bool,
+    need_gradients: bool,
+) -> tuple[Tensor, Tensor]:
+    """The hinge, where a wrong head costs 1, or the perceptron loss; and a subgradient."""
+    batch = _Sentences(arcs, lengths)
+    costs = (~batch.arcs_of(truth)).double() * with_cost
+    best = batch.arcs_of(best_tree(batch.scores + costs, lengths, projective, single_root))
+    values = batch.score(best) + (costs * best).sum((1, 2))
+    flawed, gradient = flaws(truth, lengths, projective, single_root), best.double()
+    values, gradient = _less_truth(batch, truth, flawed, values, gradient)
+    return trees.results(arcs, lengths, values, gradient if need_gradients else None)
+
+
+def _less_truth(
+    batch: _Sentences, truth: Tensor, flawed: Tensor, shifted: Tensor, gradient: Any
+) -> tuple[Tensor, Any]:
+    """A loss from `shifted` (B,), and any `gradient` less the true arcs."""
+    true_arcs = batch.arcs_of(truth)
+    losses = as_loss(shifted - batch.score(true_arcs)).masked_fill(batch.bad | flawed.any(1), nan)
+    return losses, None if gradient is None else gradient - true_arcs.double()
 
 
 @torch.no_grad()

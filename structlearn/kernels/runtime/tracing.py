@@ -2,18 +2,21 @@
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
-def is_concrete(*arguments: object) -> bool:
-    """Whether the tensors among `arguments` hold values to read, with nothing tracing the call."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
-    ):
+def is_concrete(*arguments: object, may_be_watched: bool = False) -> bool:
+    """Whether the tensors among `arguments` hold values to read, with nothing tracing the call.
+
+    `may_be_watched` allows a dispatch mode that records no graph, such as a counter of calls.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    if torch._C._len_torch_dispatch_stack() and not (may_be_watched and _is_only_watched()):
+        return False
+    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
         return False
     for argument in arguments:
         if isinstance(argument, Tensor) and (type(argument) not in _ORDINARY or argument.is_meta):
@@ -21,10 +24,15 @@ def is_concrete(*arguments: object) -> bool:
     return True
 
 
+def _is_only_watched() -> bool:
+    return not any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+
+
 def has_memory(*tensors: Tensor) -> bool:
     """`is_concrete` for a backward pass, which may also get the tensors of `is_grads_batched`."""
     try:
-        return is_concrete(*tensors) and all(tensor.data_ptr() for tensor in tensors)
+        concrete = is_concrete(*tensors, may_be_watched=True)
+        return concrete and all(tensor.data_ptr() for tensor in tensors)
     except RuntimeError:
         return False
 
