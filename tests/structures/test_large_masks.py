@@ -100,6 +100,19 @@ def test_the_log_partition_keeps_the_mask(backend):
     assert s.log_partition().item() + 1e9 == approx(6 + log(4))
 
 
+@pytest.mark.parametrize("position", [0, 3, 8, 11])
+def test_a_penalty_that_every_path_pays_leaves_the_other_digits(backend, position):
+    emissions, transitions = torch.randn(2, 12, 3), torch.randn(3, 3)
+    transitions[:, 0], emissions[0, position, 1:] = -inf, 0
+    start, y = torch.tensor([-inf, 0, 0]), torch.ones(2, 12, dtype=torch.int64)
+    plain = sl.Chain(emissions.clone(), transitions, start=start, backend=backend)
+    emissions[0, position, 1:] = -1e9  # label 0 stays high there, but no path can take it
+    masked = sl.Chain(emissions, transitions, start=start, backend=backend)
+    assert torch.equal(masked.argmax(), plain.argmax())
+    for loss in (sl.hinge_loss, sl.crf_loss):
+        assert_close(loss(masked, y, "none"), loss(plain, y, "none"))
+
+
 def test_candidates_that_are_all_masked():
     s = sl.Candidates(torch.full((1, 4), torch.finfo(torch.float32).min))
     assert s.marginals().tolist() == [[0.25] * 4]

@@ -52,10 +52,19 @@ class _Arrays(NamedTuple):
         return from_numpy(values), *map(from_numpy, arrays)
 
     def search(self, labels: Array, costs: Array, normalize: bool) -> Array:
-        paths = np.empty(self.mask.shape, np.int64)
+        paths, steep = np.empty(self.mask.shape, np.int64), np.zeros(len(self.mask), bool)
         work = self.nanoseconds(25, 0.04)
-        run_rows(viterbi_rows, len(paths), work, *self, labels, costs, normalize, paths)
+        run_rows(viterbi_rows, len(paths), work, *self, labels, costs, normalize, paths, steep)
+        if np.count_nonzero(steep) and self.emissions.itemsize == 4:
+            truths = labels[steep] if len(labels) else labels
+            paths[steep] = self.in_float64(steep).search(truths, costs.astype(float), normalize)
         return paths
+
+    def in_float64(self, rows: Array) -> "_Arrays":
+        edges = self.transitions if self.shared else self.transitions[rows]
+        scores = self.emissions[rows], edges, self.start, self.end
+        emissions, edges, start, end = [each.astype(float) for each in scores]
+        return _Arrays(emissions, edges, self.shared, start, end, self.mask[rows])
 
 
 def _arrays(

@@ -18,7 +18,6 @@ from structlearn.kernels.chain.numba_lattice import (
 )
 from structlearn.kernels.chain.numba_viterbi import (
     max_forward,
-    max_forward_by_position,
     score_predecessors,
 )
 from structlearn.kernels.runtime import simd
@@ -74,7 +73,7 @@ def topk_rows(
     storage, tables = simd.aligned(1, size + 1, width)[0], simd.aligned(2, num_labels, width)
     choices, table, reverse = storage[size], tables[0], tables[1]
     positions, turns = np.empty(size, np.int64), np.empty((k, 3), np.int64)
-    table_is_sound = shared and not isnan(fill_table(transitions[0, 0], table))
+    table_is_sound = not shared or not isnan(fill_table(transitions[0, 0], table))
     if shared:
         fill_reverse(table, -inf, reverse)
 
@@ -85,11 +84,8 @@ def topk_rows(
             scores[row, 0] = 0.0
             continue
         sound = not isnan(fill_lattice(emissions[row], positions, start, end, lattice))
-        if shared:
-            sound &= table_is_sound or length == 1
-            max_forward(lattice, table, choices)
-        else:
-            sound &= max_forward_by_position(lattice, edges, positions, table, choices)
+        sound &= not isnan(max_forward(lattice, edges, shared, positions, table, choices))
+        sound &= table_is_sound or length == 1
         for rank in range(0 if sound else k):
             scores[row, rank] = nan
         if sound:

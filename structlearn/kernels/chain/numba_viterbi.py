@@ -1,6 +1,6 @@
 """Compiled Viterbi (1967), in the dtype of the scores."""
 
-from math import inf, isnan
+from math import inf, isnan, nan
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from structlearn.padding import PAD
 
 # Path scores are moved back to 0 this often, so that float32 keeps its digits in a long chain.
 _RECENTRE_EVERY = 8
+# A larger fall between two such moves has taken digits: all paths met a penalty that centring left.
+_STEEPEST_FALL = -1024.0
 
 
 @small_helper
@@ -32,41 +34,46 @@ def add_costs(row: Array, num_labels: int, truth: int, costs: Array, scale: floa
 
 
 @small_helper
-def _advance(lattice: Array, t: int, table: Array, arriving: Array) -> None:
-    """Turn row t from emissions into the best scores of the paths that end there."""
+def _advance(lattice: Array, t: int, table: Array, arriving: Array) -> float:
+    """Turn row t from emissions into the best scores of the paths to it, less what it returns."""
     simd.max_product(lattice[t - 1], table, arriving)
     shift = row_max(lattice[t - 1]) if t % _RECENTRE_EVERY == 0 else 0.0
     centre = splat(lattice, shift if shift > -inf else 0.0)
     for j in range(0, len(arriving), lane_count(lattice)):
         store(lattice, (t, j), load(lattice, (t, j)) + (load(arriving, j) - centre))
+    return shift
 
 
 @helper
-def max_forward(lattice: Array, table: Array, arriving: Array) -> None:
+def max_forward(
+    lattice: Array,
+    transitions: Array,
+    shared: bool,
+    positions: Array,
+    table: Array,
+    arriving: Array,
+) -> float:
     """Overwrite `lattice` with the best score of a path to each label, up to a shift of each row.
 
-    `arriving` (P,) is scratch space.
+    Unless `shared`, `transitions` (T-1, K, K) pass through `table` in turn. `arriving` (P,) is
+    scratch space. Returns the steepest fall of the best score, or NaN for bad transitions.
     """
+    fall = 0.0
     for t in range(1, len(lattice)):
-        _advance(lattice, t, table, arriving)
-
-
-@helper
-def max_forward_by_position(
-    lattice: Array, transitions: Array, positions: Array, table: Array, arriving: Array
-) -> bool:
-    """`max_forward` with `transitions` (T-1, K, K). False if they hold NaN or `+inf`."""
-    for t in range(1, len(lattice)):
-        if isnan(fill_table(transitions[positions[t] - 1], table)):
-            return False
-        _advance(lattice, t, table, arriving)
-    return True
+        if not shared and isnan(fill_table(transitions[positions[t] - 1], table)):
+            return nan
+        fall = min(fall, _advance(lattice, t, table, arriving))
+    return min(fall, row_max(lattice[len(lattice) - 1]))
 
 
 @helper
 def best_path(lattice: Array, table: Array, arriving: Array, path: Array) -> bool:
-    """Search `lattice` (n, P), overwriting it, and fill `path` (n,). False if there is no path."""
-    max_forward(lattice, table, arriving)
+    """Search `lattice` (n, P), overwriting it, and fill `path` (n,). False if there is no path.
+
+    This is for a `table` that changes with every row, and so is not worth transposing.
+    """
+    for t in range(1, len(lattice)):
+        _advance(lattice, t, table, arriving)
     label = path[len(lattice) - 1] = first_best(lattice[len(lattice) - 1])
     for t in range(len(lattice) - 2 if label >= 0 else -1, -1, -1):
         best, choice = lattice[t, 0] + table[0, label], 0
@@ -122,8 +129,9 @@ def viterbi_rows(
     costs: Array,
     normalize: bool,
     paths: Array,
+    steep: Array,
 ) -> None:
-    """Fill rows `first` to `last` of `paths` (B, T).
+    """Fill rows `first` to `last` of `paths` (B, T), and mark in `steep` (B,) those for float64.
 
     Shared `transitions` come as (1, 1, K, K). Empty `labels` ask for the plain search.
     """
@@ -133,7 +141,7 @@ def viterbi_rows(
     table, reverse = space[:num_labels], space[num_labels : 2 * num_labels]
     scratch, storage = space[2 * num_labels], space[2 * num_labels + 1 :]
     positions = np.empty(size, np.int64)
-    table_is_sound = shared and not isnan(fill_table(transitions[0, 0], table))
+    table_is_sound = not shared or not isnan(fill_table(transitions[0, 0], table))
     if shared:
         fill_reverse(table, -inf, reverse)
 
@@ -150,11 +158,9 @@ def viterbi_rows(
             sound &= 0 <= truth < num_labels
             if sound:
                 add_costs(lattice[t], num_labels, truth, costs, 1 / length if normalize else 1.0)
-        if shared:
-            sound &= table_is_sound or length == 1
-            max_forward(lattice, table, scratch)
-        else:
-            sound &= max_forward_by_position(lattice, edges, positions, table, scratch)
+        fall = max_forward(lattice, edges, shared, positions, table, scratch)
+        sound &= not isnan(fall) and (table_is_sound or length == 1)
+        steep[row] = sound and fall < _STEEPEST_FALL
         label = first_best(lattice[length - 1]) if sound else -1
         if label >= 0:
             for t in range(length - 1, 0, -1):
