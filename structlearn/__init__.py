@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from structlearn.structures.parts import PartStructure as PartStructure
     from structlearn.structures.torch_struct import TorchStruct as TorchStruct
     from structlearn.tasks.localizing.localizer import Localizer as Localizer
+    from structlearn.tasks.tagging.finding import Entity as Entity
+    from structlearn.tasks.tagging.inspection import Explanation as Explanation
     from structlearn.tasks.tagging.tagger import Tagger as Tagger
 
 _SUBMODULES = (
@@ -56,6 +58,8 @@ _HOMES = {
     "Chain": "structures.chain",
     "Constraints": "labels.constraints",
     "Dependencies": "structures.dependencies",
+    "Entity": "tasks.tagging.finding",
+    "Explanation": "tasks.tagging.inspection",
     "Localizer": "tasks.localizing.localizer",
     "PartStructure": "structures.parts",
     "Structure": "structures.base",
