@@ -223,7 +223,10 @@ class Boxes(PartStructure):
             return None
         y, rule = self._output(y, "y"), (float(self.costs), name == "hinge")
         found = ops.margin(*self._centred()._maps(), y, *rule, self.backend, reduction=reduction)
-        return self._checked_loss(found[0], y, hidden=[])
+        return self._checked_loss(found[0], y)
+
+    def _hidden_faults(self, y_true: Tensor, fused: bool) -> list[Fault]:
+        return []
 
     def _checked(
         self, result: Tensor, y_true: Tensor | None = None, y: Tensor | None = None

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from math import inf, nan
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -180,9 +180,8 @@ class Candidates(Labelling):
             return []
         return cost_faults(self.part_costs(y_true).double(), self._one_hot(y_true))
 
-    def _checked_loss(self, losses: Tensor, y: Tensor, *others: Any, **_: Any) -> Tensor:
-        hidden = self._setting_faults() + self._cost_faults(y) if self.validate else []
-        return Labelling._checked_loss(self, losses, y, *others, hidden=hidden)
+    def _hidden_faults(self, y_true: Tensor, fused: bool) -> list[Fault]:
+        return self._setting_faults() + self._cost_faults(y_true)
 
 
 @as_pytree

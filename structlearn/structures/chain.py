@@ -211,15 +211,21 @@ class Chain(Labelling):
         scored = self
         if name == "softmax-margin":  # the true labels cost nothing, so this is a CRF loss too
             scored = self._centred(self._dtype())._with_costs(y, partial=False)
-        # The kernels check an int64 mask themselves, by making a bad row NaN.
-        as_it_is = self.validate and self.mask is not None and self.mask.dtype is torch.int64
-        chain = scored._scores(mask=self.mask if as_it_is else None)
+        chain = scored._scores(mask=self.mask if self._leaves_the_mask_to_kernels() else None)
         if name in ("hinge", "perceptron"):
             rule = *self._cost_rule(), name == "hinge"
             found = ops.margin(*chain, y, *rule, self.backend, reduction=reduction)
         else:
             found = ops.forward_backward(*chain, y, self.backend, reduction=reduction)
-        return self._checked_loss(found[0], y, hidden=self._cost_faults() if as_it_is else None)
+        return self._checked_loss(found[0], y, fused=True)
+
+    def _leaves_the_mask_to_kernels(self) -> bool:
+        """The fused losses check an int64 mask themselves, by making a bad row NaN."""
+        return self.validate and self.mask is not None and self.mask.dtype is torch.int64
+
+    def _hidden_faults(self, y_true: Tensor, fused: bool) -> list[Fault]:
+        checked = fused and self._leaves_the_mask_to_kernels()
+        return self._cost_faults() if checked else self._setting_faults()
 
     def _setting_faults(self) -> list[Fault]:
         return mask_faults("mask", self.mask) + self._cost_faults()

@@ -49,7 +49,7 @@ def cost(s: "PartStructure", y_true: Tensor, y: Tensor, partial: bool) -> Tensor
     """Δ, (..., B) float64: `inf` for an absent `y`, and NaN if either has a negative part."""
     if any(each.dim() > output_rank(s, each) for each in (y_true, y)):
         pairs = zip(*torch.broadcast_tensors(y_true, y), strict=True)
-        return torch.stack([cost(s, *pair, partial) for pair in pairs])
+        return torch.stack([cost(s, truth, each, partial) for truth, each in pairs])
     y, absent = _without_absent(s, y)
     costs = s._costs(y_true, partial)
     _check_shape(s, "part_costs(y_true)", costs, s._tensors()[0])

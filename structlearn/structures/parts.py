@@ -151,7 +151,7 @@ class PartStructure(Structure):
         missed = missed_maximum(margins, true_score, with_cost)
         margins = margins.masked_fill(missed.where, nan) if self.exact else margins.clamp(min=0)
         known = true_score if partial else None
-        return self._checked_loss(as_loss(margins), y, known, [missed] if self.exact else [])
+        return self._checked_loss(as_loss(margins), y, known, *([missed] if self.exact else []))
 
     def _likelihood_loss(self, y: Tensor, margin: bool, partial: bool) -> Tensor:
         if not self._derived:
@@ -327,6 +327,10 @@ class PartStructure(Structure):
         """What can be wrong with the true outputs of a loss."""
         return [*self._output_faults(y_true, "y", False), forbidden_truth(self._score(y_true))]
 
+    def _hidden_faults(self, y_true: Tensor, fused: bool) -> list[Fault]:
+        """The faults that may leave a loss finite. All others make it NaN."""
+        return self._setting_faults()
+
     def _checked(
         self, result: Tensor, y_true: Tensor | None = None, y: Tensor | None = None
     ) -> Tensor:
@@ -344,21 +348,17 @@ class PartStructure(Structure):
         losses: Tensor,
         y: Tensor,
         known: Tensor | None = None,
-        more: Sequence[Fault] = (),
-        hidden: list[Fault] | None = None,
+        *more: Fault,
+        fused: bool = False,
     ) -> Tensor:
         """`losses` in the dtype of results. The faults of `y` need a look only if one is NaN.
 
-        Args:
-            losses, y: the losses, reduced or not, and their true outputs.
-            known: for a partial `y`, the score of what agrees with it, (B,).
-            more: other faults, which have made their losses NaN.
-            hidden: the faults that may leave a loss finite; by default, those of the settings.
+        For a partial `y`, `known` (B,) scores what agrees with it. `more` have made losses NaN.
         """
         losses = cast(losses, self._dtype())
         if not self.validate:
             return losses
-        hidden = self._setting_faults() if hidden is None else hidden
+        hidden = self._hidden_faults(y, fused)
         if is_concrete(losses, may_be_watched=True) and not shows_a_fault(losses, hidden):
             return losses
         if known is None:

@@ -153,8 +153,14 @@ def weigh(
 ) -> tuple[Tensor, ...]:
     """See `reference.weigh`."""
     own, edges, start, end = map(borrow, (of_emissions, of_transitions, of_start, of_end))
-    shapes = own.shape, edges.shape[1:] if edges.ndim == 3 else edges.shape, *[start.shape[1:]] * 2
-    out = tuple([np.empty(shape, own.dtype) for shape in shapes])
+    moves = np.empty(edges.shape[1:] if edges.ndim == 3 else edges.shape, own.dtype)
+    labels = start.shape[1]
+    out = (
+        np.empty(own.shape, own.dtype),
+        moves,
+        np.empty(labels, own.dtype),
+        np.empty(labels, own.dtype),
+    )
     weigh_rows((own, edges, start, end), borrow(upstream).reshape(-1), scale, out)
     return tuple(map(from_numpy, out))
 

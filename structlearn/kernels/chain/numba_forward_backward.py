@@ -71,7 +71,8 @@ def _scaled_forward(
     length, width = lattice.shape
     _exponentiate(lattice.reshape(-1), 0.0, alpha.reshape(-1))
     mass = alpha[0].sum()
-    log_partition, product = 0.0, np.float64(mass)
+    log_partition = 0.0
+    product: float = np.float64(mass)
     one, zero = splat(alpha, 1.0), splat(alpha, 0.0)
     for t in range(1, length):
         if not mass >= _safe(alpha):

@@ -81,7 +81,8 @@ def as_array(tensor: Tensor) -> Array:
     return np.ascontiguousarray(tensor.numpy(force=True))
 
 
-_MEMORY = (ctypes.c_char * (sys.maxsize - 1)).from_address(1)
+# The whole address space as one buffer, which may not start at 0.
+_MEMORY: Any = (ctypes.c_char * (sys.maxsize - 1)).from_address(1)
 _DTYPES = {getattr(torch, name): np.dtype(name) for name in ("float32", "float64", "int64", "bool")}
 
 

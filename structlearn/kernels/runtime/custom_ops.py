@@ -166,7 +166,8 @@ class ValueOp:
 
     def _backward(self, ctx: Any, upstream: Tensor | None, *of_gradients: Tensor | None) -> Any:
         saved, count = ctx.saved_tensors, self._num_scores
-        *inputs, had_gradients, reduction, backend = *saved[count:], *ctx.constants
+        *options, had_gradients, reduction, backend = ctx.constants
+        inputs = [*saved[count:], *options]
         terms: Sequence[Tensor | None] = [None] * count
         if upstream is not None:
             gradients = saved[:count]

@@ -76,7 +76,7 @@ def first_equal(a: Array, b: Array) -> int:
     return int(np.append(a == b, True).argmax())
 
 
-def power_of_two(biased: Array) -> Array:
+def power_of_two(biased: Array) -> Any:
     return (biased.view(f"i{biased.itemsize}") << np.finfo(biased.dtype).nmant).view(biased.dtype)
 
 

@@ -16,7 +16,7 @@ def is_concrete(*arguments: object, may_be_watched: bool = False) -> bool:
         return False
     if torch._C._len_torch_dispatch_stack() and not (may_be_watched and _is_only_watched()):
         return False
-    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+    if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
         return False
     for argument in arguments:
         if isinstance(argument, Tensor) and (type(argument) not in _ORDINARY or argument.is_meta):

@@ -88,7 +88,7 @@ class _FineTuning(Run):
     def __init__(self, problem: Problem, settings: FineTuner) -> None:
         self._problem, self._settings, self.step = problem, settings, 0
         self._steps = math.ceil(len(problem) / settings.batch_size)
-        pretrained = set(problem.model.encoder.parameters())
+        pretrained = set(problem.model.get_submodule("encoder").parameters())
         groups: dict[tuple[int, float], list[torch.Tensor]] = {}
         for weight in problem.weights.parameters:
             key = 1 if weight in pretrained else _HEAD_RATE, _WEIGHT_DECAY * (weight.dim() > 1)
