@@ -49,8 +49,8 @@ def forward_backward(
     chain = emissions, transitions, start, end, mask
     results = _empty_results(emissions, transitions, need_gradients)
     truths = mask.new_empty(0, dtype=torch.int64) if labels is None else labels.contiguous()
-    arguments = truths, int(labels is not None), *results, int(need_gradients)
-    _launch_rows(sum_rows, chain, emissions.shape[2] * need_gradients, *arguments)
+    spare, has_labels = emissions.shape[2] * need_gradients, int(labels is not None)
+    _launch_rows(sum_rows, chain, spare, truths, has_labels, *results, int(need_gradients))
     return results
 
 
@@ -150,7 +150,8 @@ def _launch_rows(program: Any, chain: _Chain, spare: int, *arguments: Tensor | i
     """Run a program for each row, with `spare` more numbers of scratch space for each position."""
     emissions, transitions = chain[:2]
     rows, size, num_labels = emissions.shape
-    tile = _tile(num_labels, transitions.dim() == 4, emissions.element_size())
+    sums = program is sum_rows or program is sample_rows
+    tile = _tile(num_labels, transitions.dim() == 4, emissions.dtype == torch.float64, sums)
     room = size * (2 + num_labels + spare) + tile["WIDTH"] + tile["RESIDENT"] * tile["WIDTH"] ** 2
     scratch = emissions.new_empty((rows, room), dtype=torch.float64)
     tensors = [tensor.contiguous() for tensor in chain]
@@ -158,18 +159,17 @@ def _launch_rows(program: Any, chain: _Chain, spare: int, *arguments: Tensor | i
 
 
 @cache
-def _tile(num_labels: int, by_position: bool, item_size: int) -> dict[str, int]:
-    """The kernels' constants, and Triton's options.
+def _tile(num_labels: int, by_position: bool, wide: bool, sums: bool) -> dict[str, int]:
+    """The kernels' constants, and Triton's options. Scores are float64 if `wide`.
 
-    A step is bound by latency, and warps wait for each other at every reduction. So a row gets as
-    few as can hold its table in registers, at 128 to a thread. Slabs are smaller beside such a
-    table, since they are then outside the K² loop, and their size costs time to compile.
+    Each thread takes a label, and a resident table may fill half of its registers. Slabs are
+    smaller beside one, since they are then outside the K² loop, and cost time to compile.
     """
     width = max(8, 1 << (num_labels - 1).bit_length())
-    registers = width**2 * item_size // 4
-    resident = not by_position and registers <= 128**2
-    warps = registers // 32 // 128 if resident else width // 32
-    warps = min(max(warps, 1), 8)
+    resident = not by_position and width <= (64 if wide else 128)
+    warps = min(max(width // 32, 1), 8)
+    if resident and width == 64 and not sums:
+        warps = 4 if wide else 1  # the fewest that spill nothing: warps wait for each other
     return {
         "HEIGHT": min(max((4 if resident else 8) * 32 * warps // width, 1), width),
         "WIDTH": width,
