@@ -164,13 +164,13 @@ class _Listing:
             s = map_tensors(s, scale_unless_cost)
         return _Listing(s, self.rows.__getitem__, (), self.tolerance, 0)
 
-    def close(self, what: str, actual: Tensor, expected: Tensor) -> None:
+    def close(self, what: str, actual: Tensor, expected: Tensor, advice: str = "") -> None:
         torch.testing.assert_close(
             actual.double(),
             expected.to(actual.device, torch.float64),
             atol=self.tolerance,
             rtol=self.tolerance,
-            msg=lambda detail: f"{what} disagrees with enumeration. {detail}",
+            msg=lambda detail: f"{what} disagrees with enumeration. {advice}{detail}",
         )
 
     def close_with_gradients(self, what: str, actual: Tensor, expected: Tensor) -> None:
@@ -232,7 +232,7 @@ class _Listing:
             totals = totals + costs
         reached, maximum = totals.gather(0, self.find(what, found[None]))[0], totals.amax(0)
         if s.exact:
-            self.close(f"{what}, which is declared exact,", reached, maximum)
+            self.close(what, reached, maximum, "If it is approximate, set exact = False. ")
         if type(s).upper_bound is not Structure.upper_bound:
             with suppress(NotSupportedError):
                 bound = s.upper_bound() if truth is None else s.upper_bound(truth)

@@ -18,8 +18,7 @@ def centre(scores: Tensor, *dims: int) -> tuple[Tensor, Tensor]:
     Where every output has just one of these parts, this changes no probability, and keeps a large
     mask or offset from taking the digits of the other scores.
     """
-    shift = scores.detach().amax(dims, keepdim=True)
-    shift = shift.where(shift.abs() < inf, 0)
+    shift = scores.detach().amax(dims, keepdim=True).nan_to_num(0, 0, 0)
     return scores - shift, shift
 
 

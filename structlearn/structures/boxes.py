@@ -78,8 +78,8 @@ class Boxes(PartStructure):
         return self._shaped(grid.box_parts(self._maps(), self._output(y, "y")))
 
     def search(self, scores: Any) -> Tensor:
-        maps = self._with_scores(as_tuple(scores))._maps()
-        boxes: Tensor = ops.best_box(*maps, None, 0.0, self.backend)
+        Boxes.__post_init__(searched := self._with_scores(as_tuple(scores)))
+        boxes: Tensor = ops.best_box(*searched._centred()._maps(), None, 0.0, self.backend)
         return boxes
 
     def part_costs(self, y_true: Tensor) -> Tensor:
@@ -195,16 +195,16 @@ class Boxes(PartStructure):
 
     def _search(self, y_true: Tensor | None, partial: bool = False) -> Tensor:
         if partial or (y_true is None and not self._fuses):
-            return PartStructure._search(self._centred(), y_true, partial)
+            return PartStructure._search(self, y_true, partial)
         maps = self._centred()._maps()
         boxes: Tensor = ops.best_box(*maps, y_true, float(self.costs), self.backend)
         return boxes
 
     def _log_partition(self) -> Tensor:
-        return ops.log_partition(*self._maps(), self.backend)[0]
+        return ops.log_partition(*self._maps(), self.backend)
 
     def _marginals(self) -> tuple[Tensor, Sequence[Tensor]]:
-        found = ops.log_partition(*self._centred()._maps(), self.backend, need_gradients=True)
+        found = ops.log_partition.with_gradients(*self._centred()._maps(), self.backend)
         return found[0], found[1 : 1 + len(self._tensors())]
 
     def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
@@ -222,8 +222,8 @@ class Boxes(PartStructure):
         if name not in ("hinge", "perceptron"):
             return None
         y, rule = self._output(y, "y"), (float(self.costs), name == "hinge")
-        found = ops.margin(*self._centred()._maps(), y, *rule, self.backend, reduction=reduction)
-        return self._checked_loss(found[0], y)
+        losses = ops.margin(*self._centred()._maps(), y, *rule, self.backend, reduction=reduction)
+        return self._checked_loss(losses, y)
 
     def _hidden_faults(self, y_true: Tensor, fused: bool) -> list[Fault]:
         return []

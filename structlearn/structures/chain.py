@@ -74,24 +74,31 @@ class Chain(Labelling):
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
-        check_tensor("emissions", self.emissions, "floats")
-        shape = self.emissions.shape
+        check_tensor("emissions", first := self.emissions, "floats")
+        shape = first.shape
         if len(shape) != 3 or shape[2] == 0:
             raise InputError(f"emissions must have shape (B, T, K) with K ≥ 1, got {tuple(shape)}")
         rows, length, labels = shape
         edges = (rows, max(length - 1, 0), labels, labels)
-        beside = self.emissions, "emissions"
-        check_argument("transitions", self.transitions, "floats", *beside, edges[2:], edges)
+        check_argument(
+            "transitions", self.transitions, "floats", first, "emissions", edges[2:], edges
+        )
         if self.start is not None:
-            check_argument("start", self.start, "floats", *beside, (labels,))
+            check_argument("start", self.start, "floats", first, "emissions", (labels,))
         if self.end is not None:
-            check_argument("end", self.end, "floats", *beside, (labels,))
+            check_argument("end", self.end, "floats", first, "emissions", (labels,))
         if self.mask is not None:
-            check_argument("mask", self.mask, "bools or 0/1 integers", *beside, (rows, length))
+            check_argument(
+                "mask", self.mask, "bools or 0/1 integers", first, "emissions", (rows, length)
+            )
         if self.allowed is not None:
-            check_argument("allowed", self.allowed, "bools", *beside, (rows, length, labels))
+            check_argument(
+                "allowed", self.allowed, "bools", first, "emissions", (rows, length, labels)
+            )
         if not isinstance(self.costs, str):
-            check_argument("costs", self.costs, "numbers", *beside, (labels,), (labels, labels))
+            check_argument(
+                "costs", self.costs, "numbers", first, "emissions", (labels,), (labels, labels)
+            )
         elif self.costs not in ("hamming", "normalized"):
             raise InputError(
                 f"costs must be 'hamming', 'normalized' or a tensor, got {self.costs!r}"
@@ -103,8 +110,8 @@ class Chain(Labelling):
         return tuple(self._of_given_scores(counts))
 
     def search(self, scores: Sequence[Tensor]) -> Tensor:
-        chain = self._with_scores(scores)._scores()
-        path: Tensor = ops.viterbi(*chain, None, None, False, self.backend)
+        Chain.__post_init__(chain := self._with_scores(scores))
+        path: Tensor = ops.viterbi(*chain._scores(), None, None, False, self.backend)
         return path
 
     @on_the_cpu
@@ -131,6 +138,9 @@ class Chain(Labelling):
         start, end = self.start, self.end  # spelt out, as every call comes here several times
         ends = () if start is None else (start,)
         return self.emissions, self.transitions, *(ends if end is None else (*ends, end))
+
+    def _is_on_mps(self) -> bool:
+        return self.emissions.is_mps
 
     def _scores(self, dtype: torch.dtype | None = None, mask: Tensor | None = None) -> ChainScores:
         """What the kernels take."""
@@ -190,10 +200,10 @@ class Chain(Labelling):
         return path
 
     def _log_partition(self) -> Tensor:
-        return ops.forward_backward(*self._scores(), None, self.backend)[0]
+        return ops.forward_backward(*self._scores(), None, self.backend)
 
     def _marginals(self) -> tuple[Tensor, Sequence[Tensor]]:
-        found = ops.forward_backward(*self._scores(), None, self.backend, need_gradients=True)
+        found = ops.forward_backward.with_gradients(*self._scores(), None, self.backend)
         return found[0], self._of_given_scores(found[1:])
 
     def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
@@ -214,10 +224,10 @@ class Chain(Labelling):
         chain = scored._scores(mask=self.mask if self._leaves_the_mask_to_kernels() else None)
         if name in ("hinge", "perceptron"):
             rule = *self._cost_rule(), name == "hinge"
-            found = ops.margin(*chain, y, *rule, self.backend, reduction=reduction)
+            losses = ops.margin(*chain, y, *rule, self.backend, reduction=reduction)
         else:
-            found = ops.forward_backward(*chain, y, self.backend, reduction=reduction)
-        return self._checked_loss(found[0], y, fused=True)
+            losses = ops.forward_backward(*chain, y, self.backend, reduction=reduction)
+        return self._checked_loss(losses, y, fused=True)
 
     def _leaves_the_mask_to_kernels(self) -> bool:
         """The fused losses check an int64 mask themselves, by making a bad row NaN."""

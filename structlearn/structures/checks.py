@@ -56,9 +56,9 @@ def check_argument(
         and value.dtype in _DTYPES[holds]
         and value.layout is torch.strided
     )
-    if not (fits and value.device == scores.device):
+    if not (fits and ((value.is_cpu and scores.is_cpu) or value.device == scores.device)):
         check_tensor(name, value, holds, scores)
-    if value.dim() != len(shapes[0]) or value.shape != shapes[0]:
+    if len(shape := value.shape) != len(shapes[0]) or shape != shapes[0]:
         check_shape(name, value, shapes, source, scores)
 
 

@@ -14,7 +14,7 @@ from structlearn.kernels.dependencies import ops, reference, trees
 from structlearn.kernels.logspace import centre
 from structlearn.kernels.runtime.custom_ops import Reduction
 from structlearn.padding import PAD
-from structlearn.structures.checks import Fault, check_shape, check_tensor, cost_faults
+from structlearn.structures.checks import Fault, check_argument, check_tensor, cost_faults
 from structlearn.structures.labelling import Labelling
 from structlearn.structures.lengths import check_lengths, length_faults, lengths_or_full, trim
 from structlearn.structures.tensors import as_pytree, cast, score_fields
@@ -74,14 +74,15 @@ class Dependencies(Labelling):
             if not isinstance(value, bool):
                 raise InputTypeError(f"{name} must be True or False, got {value!r}")
         if not isinstance(self.costs, str):
-            check_tensor("costs", self.costs, "numbers", self.arcs)
-            check_shape("costs", self.costs, [(shape[0], shape[1] - 1), shape], "arcs", self.arcs)
+            by_word = shape[0], shape[1] - 1
+            check_argument("costs", self.costs, "numbers", self.arcs, "arcs", by_word, shape)
         elif self.costs not in ("hamming", "normalized"):
             raise InputError(
                 f"costs must be 'hamming', 'normalized' or a tensor, got {self.costs!r}"
             )
 
     def search(self, scores: Tensor) -> Tensor:
+        check_argument("scores", scores, "floats", self.arcs, "arcs", self.arcs.shape)
         heads: Tensor = self._run(ops.best_tree, scores)
         return heads
 
@@ -164,11 +165,11 @@ class Dependencies(Labelling):
         return scores.masked_fill(crossing & ~scores.isnan(), -inf)
 
     def _log_partition(self) -> Tensor:
-        total: Tensor = self._run(ops.log_partition, self.arcs, None)[0]
+        total: Tensor = self._run(ops.log_partition, self.arcs, None)
         return total
 
     def _marginals(self) -> tuple[Tensor, Sequence[Tensor]]:
-        total, marginals = self._run(ops.log_partition, self.arcs, None, need_gradients=True)
+        total, marginals = self._run(ops.log_partition.with_gradients, self.arcs, None)
         return total, [marginals]
 
     def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
@@ -186,7 +187,7 @@ class Dependencies(Labelling):
             return None
         y = self._output(y, "y")
         op, options = (ops.log_partition, ()) if name == "crf" else (ops.margin, (name == "hinge",))
-        losses = self._run(op, self.arcs, y, options=options, reduction=reduction)[0]
+        losses = self._run(op, self.arcs, y, options=options, reduction=reduction)
         return self._checked_loss(losses, y)
 
     def _setting_faults(self) -> list[Fault]:

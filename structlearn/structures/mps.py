@@ -7,7 +7,6 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from structlearn.structures.base import Structure
 from structlearn.structures.tensors import map_tensors
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -18,7 +17,7 @@ def on_the_cpu(function: _Function) -> _Function:
 
     @wraps(function)
     def call(s: Any, *arguments: Any, **keywords: Any) -> Any:
-        if not (isinstance(s, Structure) and s._is_on_mps()):
+        if not (hasattr(s, "_is_on_mps") and s._is_on_mps()):
             return function(s, *arguments, **keywords)
         moved = map_tensors(s, Tensor.cpu)
         if callable(costs := getattr(s, "costs", None)):

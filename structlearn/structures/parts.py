@@ -117,7 +117,7 @@ class PartStructure(Structure):
         centred = self._centred()._widened()
         entropy, marginals = centred._marginals()
         for scores, chances in zip(centred._tensors(), marginals, strict=True):
-            entropy = entropy - by_row(chances.double() * scores.where(chances != 0, 0)).sum(1)
+            entropy = entropy - by_row(chances.double() * scores.nan_to_num(0, 0, 0)).sum(1)
         return self._checked(entropy.clamp(min=0).to(self._dtype()))
 
     @on_the_cpu
@@ -341,7 +341,7 @@ class PartStructure(Structure):
             faults += self._output_faults(y_true, "y_true", False)
         if y is not None:
             faults += self._output_faults(y, "y", True)
-        return checked(result, faults)
+        return checked(result, faults) if faults else result
 
     def _checked_loss(
         self,

@@ -296,7 +296,7 @@ def test_the_check_takes_inexact_searches_and_tests_their_bounds(greedy):
 
     check(exact=False)
     check(exact=False, upper_bound=bound)
-    with pytest.raises(AssertionError, match="argmax, which is declared exact"):
+    with pytest.raises(AssertionError, match=r"argmax disagrees.*exact = False"):
         check()
     with pytest.raises(AssertionError, match="upper_bound, for loss_augmented_argmax"):
         check(exact=False, upper_bound=lambda self, y_true=None: bound(self))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from structlearn.kernels.boxes.numba_partition import partition_rows, sample_rows
 from structlearn.kernels.boxes.numba_search import finish_margins, search_rows
-from structlearn.kernels.runtime.compiled import Array, borrow
+from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.kernels.runtime.threads import run_rows
 from structlearn.padding import PAD
 
@@ -28,7 +28,7 @@ class _Arrays(NamedTuple):
         has_sizes = size_scores.shape[-1] != 0
         sizes = _float64(size_scores) if has_sizes else np.zeros(cells.shape[1:])
         sizes = sizes if sizes.ndim == 3 else sizes[None]
-        return cls(_float64(cells), sizes, borrow(shapes), has_sizes)
+        return cls(_float64(cells), sizes, as_array(shapes), has_sizes)
 
     def nanoseconds(self, per_strip_cell: float, per_box: float) -> float:
         rows, height, width = self.cells.shape
@@ -78,7 +78,7 @@ def best_box(
 ) -> Tensor:
     """See `reference.best_box`. Without `prune` every box is scored, as benchmarks need."""
     maps = _Arrays.of(cells, size_scores, shapes)
-    boxes = _NO_TRUTHS if truths is None else borrow(truths)
+    boxes = _NO_TRUTHS if truths is None else as_array(truths)
     return torch.from_numpy(maps.search(boxes, costs, 1, prune)[0])
 
 
@@ -92,7 +92,7 @@ def sample(cells: Tensor, size_scores: Tensor, shapes: Tensor, uniforms: Tensor)
     maps = _Arrays.of(cells, size_scores, shapes)
     quantiles, order = uniforms.T.contiguous().sort(stable=True)
     boxes = np.full((*order.shape, 4), PAD, np.int64)
-    run_rows(sample_rows, len(boxes), maps.sum_nanoseconds(), *maps, borrow(quantiles), boxes)
+    run_rows(sample_rows, len(boxes), maps.sum_nanoseconds(), *maps, as_array(quantiles), boxes)
     drawn = np.empty((*uniforms.shape, 4), np.int64)
     drawn[order.numpy(), np.arange(len(boxes))[:, None]] = boxes
     return torch.from_numpy(drawn)
@@ -118,7 +118,7 @@ def margin(
     need_gradients: bool,
 ) -> tuple[Tensor, ...]:
     """See `reference.margin`."""
-    maps, boxes = _Arrays.of(cells, size_scores, shapes), borrow(truths)
+    maps, boxes = _Arrays.of(cells, size_scores, shapes), as_array(truths)
     rivals = maps.search(boxes if with_cost else _NO_TRUTHS, costs, 1)[0]
     values, gradients = np.empty(len(boxes)), maps.zero_gradients(need_gradients)
     finish_margins(*maps[:3], boxes, rivals, float(costs) * with_cost, values, *gradients)

@@ -1,87 +1,69 @@
 """The chain kernels of `reference`, compiled for the CPU: tensors in, tensors out."""
 
-from math import inf, nan
-from typing import NamedTuple
+from math import inf
+from typing import Any
 
 import numpy as np
-from torch import Tensor, from_numpy
+import torch
+from torch import Tensor
 
+from structlearn.errors import InputTypeError
+from structlearn.kernels.chain.numba_batch import Addresses, Batch
 from structlearn.kernels.chain.numba_forward_backward import in_float32, in_float64
 from structlearn.kernels.chain.numba_lists import sample_rows, topk_rows
-from structlearn.kernels.chain.numba_paths import Gradients, margin_rows, weigh_rows
-from structlearn.kernels.chain.numba_viterbi import viterbi_rows
-from structlearn.kernels.runtime.compiled import Array, borrow
+from structlearn.kernels.chain.numba_paths import margin_rows, weigh_rows
+from structlearn.kernels.chain.numba_viterbi import RETRY, viterbi_rows
+from structlearn.kernels.runtime.compiled import as_array
 from structlearn.kernels.runtime.threads import run_rows
 from structlearn.padding import PAD
 
-_NO_LABELS = np.empty((0, 0), np.int64)
+_LIKE = {torch.float32: np.float32(0), torch.float64: np.float64(0)}
+_MASK_IS_WIDE = {torch.bool: 0, torch.int64: 1}
 
 
-class _Arrays(NamedTuple):
-    """A batch of chains with one type for both kinds of transitions, to compile only once."""
+class _Call:
+    """One call's `batch`. It holds every tensor whose address it has given out."""
 
-    emissions: Array
-    transitions: Array  # (1, 1, K, K) if shared
-    shared: bool
-    start: Array
-    end: Array
-    mask: Array
+    __slots__ = ("batch", "emissions", "held", "like")
 
-    def nanoseconds(self, per_position: float, per_edge: float) -> float:
-        rows, size, num_labels = self.emissions.shape
-        edges = num_labels**2 * (1 if self.shared else 8)
-        return float(rows * size * (per_position + per_edge * edges))
+    def __init__(
+        self, emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, mask: Tensor
+    ) -> None:
+        self.held = held = [
+            emissions.contiguous(),
+            transitions.contiguous(),
+            start.contiguous(),
+            end.contiguous(),
+            mask.contiguous(),
+        ]
+        if not (dtype := emissions.dtype) is transitions.dtype is start.dtype is end.dtype:
+            raise InputTypeError("the scores differ in dtype from those that were traced")
+        self.emissions, self.like = emissions, _LIKE[dtype]
+        flags = int(transitions.dim() == 2), _MASK_IS_WIDE[mask.dtype]
+        self.batch: Batch = (*map(Tensor.data_ptr, held), *emissions.shape, *flags)
 
-    def cost_table(self, costs: Tensor | None) -> Array:
-        return np.empty((0, 0), self.emissions.dtype) if costs is None else borrow(costs)
+    def address(self, tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> int:
+        if tensor is None:
+            return 0
+        self.held.append((tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous())
+        return self.held[-1].data_ptr()
 
-    def zero_gradients(self, needed: bool) -> Gradients:
-        rows, size, num_labels = self.emissions.shape
-        rows, dtype = rows if needed else 0, self.emissions.dtype
-        return (
-            np.zeros((rows, size, num_labels), dtype),
-            np.zeros((rows, *self.transitions.shape[1:]), dtype),
-            np.zeros((rows, num_labels), dtype),
-            np.zeros((rows, num_labels), dtype),
-        )
+    def run(self, kernel: Any, per_position: float, per_edge: float, *arguments: Any) -> bool:
+        """Run over all rows. The two numbers estimate nanoseconds."""
+        rows, size, labels, shared = self.batch[5:9]
+        work = rows * size * (per_position + per_edge * labels * labels * (1 if shared else 8))
+        return run_rows(kernel, rows, work, self.batch, self.like, *arguments)
 
-    def results(self, values: Array, gradients: Gradients, needed: bool) -> tuple[Tensor, ...]:
-        arrays = list(gradients) if needed else [array.reshape(0) for array in gradients]
-        if needed and self.shared:
-            arrays[1] = arrays[1][:, 0]
-        return from_numpy(values), *map(from_numpy, arrays)
-
-    def search(self, labels: Array, costs: Array, normalize: bool) -> Array:
-        paths, steep = np.empty(self.mask.shape, np.int64), np.zeros(len(self.mask), bool)
-        work = self.nanoseconds(25, 0.04)
-        run_rows(viterbi_rows, len(paths), work, *self, labels, costs, normalize, paths, steep)
-        if np.count_nonzero(steep) and self.emissions.itemsize == 4:
-            truths = labels[steep] if len(labels) else labels
-            paths[steep] = self.in_float64(steep).search(truths, costs.astype(float), normalize)
-        return paths
-
-    def in_float64(self, rows: Array) -> "_Arrays":
-        edges = self.transitions if self.shared else self.transitions[rows]
-        scores = self.emissions[rows], edges, self.start, self.end
-        emissions, edges, start, end = [each.astype(float) for each in scores]
-        return _Arrays(emissions, edges, self.shared, start, end, self.mask[rows])
-
-
-def _arrays(
-    emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, mask: Tensor
-) -> _Arrays:
-    edges, present = borrow(transitions), borrow(mask)
-    shared = edges.ndim == 2
-    edges = edges[None, None] if shared else edges
-    present = present if present.itemsize == 1 else present != 0
-    return _Arrays(borrow(emissions), edges, shared, borrow(start), borrow(end), present)
-
-
-def _zero_values(mask: Tensor) -> Array:
-    """(B,), with NaN where an integer mask holds more than 0 and 1."""
-    if mask.element_size() == 1:
-        return np.zeros(mask.shape[0])
-    return np.where((borrow(mask) >> 1).any(1), nan, 0.0)
+    def results(self, need_gradients: bool) -> tuple[tuple[Tensor, ...], int, Addresses]:
+        """Room for a value op's results, and the addresses of its values and its gradients."""
+        rows, size, labels, shared = self.batch[5:9]
+        new = self.emissions.new_empty
+        values = new(rows, dtype=torch.float64)
+        if not need_gradients:
+            return (values, new(0), new(0), new(0), new(0)), values.data_ptr(), (0, 0, 0, 0)
+        edges = new(rows, labels, labels) if shared else new(self.held[1].shape)
+        gradients = new(rows, size, labels), edges, new(rows, labels), new(rows, labels)
+        return (values, *gradients), values.data_ptr(), tuple(map(Tensor.data_ptr, gradients))
 
 
 def viterbi(
@@ -95,9 +77,23 @@ def viterbi(
     normalize: bool,
 ) -> Tensor:
     """See `reference.viterbi`."""
-    chain = _arrays(emissions, transitions, start, end, mask)
-    truths = _NO_LABELS if labels is None else borrow(labels)
-    return from_numpy(chain.search(truths, chain.cost_table(costs), normalize))
+    call = _Call(emissions, transitions, start, end, mask)
+    rule = (
+        (0, 0, 0)
+        if labels is None
+        else (call.address(labels), call.address(costs, emissions.dtype), +normalize)
+    )
+    paths = torch.empty_like(call.held[4], dtype=torch.int64)
+    if call.run(viterbi_rows, 25, 0.04, rule, paths.data_ptr()):
+        rows = paths[:, 0] == RETRY
+        edges = transitions if transitions.dim() == 2 else transitions[rows]
+        wide = [scores.double() for scores in (emissions[rows], edges, start, end)]
+        truths = None if labels is None else labels[rows]
+        table = None if costs is None else costs.double()
+        paths[rows] = viterbi(
+            wide[0], wide[1], wide[2], wide[3], mask[rows], truths, table, normalize
+        )
+    return paths
 
 
 def forward_backward(
@@ -110,16 +106,13 @@ def forward_backward(
     need_gradients: bool,
 ) -> tuple[Tensor, ...]:
     """See `reference.forward_backward`."""
-    chain = _arrays(emissions, transitions, start, end, mask)
-    values, gradients = _zero_values(mask), chain.zero_gradients(need_gradients)
-    truths, pending = _NO_LABELS if labels is None else borrow(labels), values != inf
-    work = chain.nanoseconds(40, 0.1 if need_gradients else 0.04)
-    arguments = (len(values), work, *chain, truths, pending, values, gradients)
-    if chain.shared and chain.emissions.itemsize == 4:
-        run_rows(in_float32, *arguments)
-    if np.count_nonzero(pending):
-        run_rows(in_float64, *arguments)
-    return chain.results(values, gradients, need_gradients)
+    call = _Call(emissions, transitions, start, end, mask)
+    (results, *out), truths = call.results(need_gradients), call.address(labels)
+    per_edge = 0.1 if need_gradients else 0.04
+    narrow = emissions.dtype is torch.float32 and transitions.dim() == 2
+    if not narrow or call.run(in_float32, 40, per_edge, truths, False, *out):
+        call.run(in_float64, 60, 2 * per_edge, truths, narrow, *out)
+    return results
 
 
 def margin(
@@ -135,12 +128,15 @@ def margin(
     need_gradients: bool,
 ) -> tuple[Tensor, ...]:
     """See `reference.margin`."""
-    chain = _arrays(emissions, transitions, start, end, mask)
-    truths, table = borrow(labels), chain.cost_table(costs)
-    best = chain.search(truths if with_cost else _NO_LABELS, table, normalize)
-    values, gradients = _zero_values(mask), chain.zero_gradients(need_gradients)
-    margin_rows(*chain, truths, best, table, normalize, with_cost, values, gradients)
-    return chain.results(values, gradients, need_gradients)
+    call = _Call(emissions, transitions, start, end, mask)
+    held = call.held
+    best = viterbi(
+        held[0], held[1], held[2], held[3], held[4], labels if with_cost else None, costs, normalize
+    )
+    results, *out = call.results(need_gradients)
+    rule = call.address(labels), call.address(costs, emissions.dtype), +normalize
+    margin_rows(call.batch, call.like, rule, with_cost, best.data_ptr(), *out)
+    return results
 
 
 def weigh(
@@ -151,28 +147,26 @@ def weigh(
     upstream: Tensor,
     scale: float,
 ) -> tuple[Tensor, ...]:
-    """See `reference.weigh`."""
-    own, edges, start, end = map(borrow, (of_emissions, of_transitions, of_start, of_end))
-    moves = np.empty(edges.shape[1:] if edges.ndim == 3 else edges.shape, own.dtype)
-    labels = start.shape[1]
-    out = (
-        np.empty(own.shape, own.dtype),
-        moves,
-        np.empty(labels, own.dtype),
-        np.empty(labels, own.dtype),
+    """See `reference.weigh`. There is at least one row."""
+    sources = [each.contiguous() for each in (of_emissions, of_transitions, of_start, of_end)]
+    (rows, labels), new = of_start.shape, of_start.new_empty
+    edges = new(labels, labels) if of_transitions.dim() == 3 else torch.empty_like(sources[1])
+    targets = torch.empty_like(sources[0]), edges, new(labels), new(labels)
+    sizes = rows, *map(Tensor.numel, sources), *map(Tensor.numel, targets)
+    addresses = tuple(map(Tensor.data_ptr, sources)), tuple(map(Tensor.data_ptr, targets))
+    weigh_rows(
+        _LIKE[of_start.dtype], sizes, *addresses, (upstream.data_ptr(), upstream.numel()), scale
     )
-    weigh_rows((own, edges, start, end), borrow(upstream).reshape(-1), scale, out)
-    return tuple(map(from_numpy, out))
+    return targets
 
 
 def topk(
     emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, mask: Tensor, k: int
 ) -> tuple[Tensor, Tensor]:
     """See `reference.topk`."""
-    chain = _arrays(emissions, transitions, start, end, mask)
     paths, scores = np.full((k, *mask.shape), PAD), np.full((len(mask), k), -inf)
-    run_rows(topk_rows, len(mask), chain.nanoseconds(30 * k, 0.1), *chain, paths, scores)
-    return from_numpy(paths), from_numpy(scores.T.copy())
+    _Call(emissions, transitions, start, end, mask).run(topk_rows, 30 * k, 0.1, paths, scores)
+    return torch.from_numpy(paths), torch.from_numpy(scores.T.copy())
 
 
 def sample(
@@ -184,7 +178,6 @@ def sample(
     uniforms: Tensor,
 ) -> Tensor:
     """See `reference.sample`."""
-    chain, paths = _arrays(emissions, transitions, start, end, mask), np.full(uniforms.shape, PAD)
-    work = chain.nanoseconds(50 * len(paths), 1.5)
-    run_rows(sample_rows, len(mask), work, *chain, borrow(uniforms), paths)
-    return from_numpy(paths)
+    call, paths = _Call(emissions, transitions, start, end, mask), np.full(uniforms.shape, PAD)
+    call.run(sample_rows, 30 * len(paths), 0.1, as_array(uniforms), paths)
+    return torch.from_numpy(paths)

@@ -15,14 +15,22 @@ from typing import Any
 
 import numpy as np
 
+from structlearn.kernels.chain.numba_batch import (
+    Addresses,
+    Batch,
+    Gradients,
+    find_positions,
+    open_chains,
+    open_gradients,
+    open_labels,
+)
 from structlearn.kernels.chain.numba_lattice import (
     fill_lattice,
     fill_reverse,
     fill_table,
-    find_positions,
     row_max,
 )
-from structlearn.kernels.chain.numba_paths import Gradients, add_counts, is_path, mark_bad
+from structlearn.kernels.chain.numba_paths import add_counts, clear_row, is_path, mark_bad
 from structlearn.kernels.runtime import simd
 from structlearn.kernels.runtime.compiled import Array, helper, kernel, small_helper
 from structlearn.kernels.runtime.simd import lane_count, load, multiply_add, splat, store
@@ -40,7 +48,7 @@ def _safe(like: Array) -> float:
 
 
 @small_helper
-def _exponentiate(scores: Array, shift: float, out: Array) -> None:
+def exponentiate(scores: Array, shift: float, out: Array) -> None:
     """out = exp(scores - shift) on padded rows; all zero if the shift is `-inf`."""
     offset = splat(out, shift if shift > -inf else 0.0)
     for j in range(0, len(out), lane_count(out)):
@@ -60,7 +68,7 @@ def _underflow_is_harmless(t: int, lattice: Array, table: Array, arriving: Array
 
 
 @helper
-def _scaled_forward(
+def scaled_forward(
     lattice: Array, table: Array, factors: Array, alpha: Array, arriving: Array
 ) -> float:
     """The log partition, or NaN if underflow may have changed it.
@@ -69,7 +77,7 @@ def _scaled_forward(
     is `alpha[t - 1] @ factors`.
     """
     length, width = lattice.shape
-    _exponentiate(lattice.reshape(-1), 0.0, alpha.reshape(-1))
+    exponentiate(lattice.reshape(-1), 0.0, alpha.reshape(-1))
     mass = alpha[0].sum()
     log_partition = 0.0
     product: float = np.float64(mass)
@@ -191,7 +199,7 @@ def log_forward(
             arriving[t, j] += np.log(sums[j]) if j < len(table) else 0.0
             alpha[t, j] = lattice[t, j] + arriving[t, j]
     shift = row_max(alpha[length - 1])
-    _exponentiate(alpha[length - 1], shift, sums)
+    exponentiate(alpha[length - 1], shift, sums)
     return float(shift + np.log(sums.sum()))
 
 
@@ -211,7 +219,7 @@ def _log_backward(
     """Fill `marginals` (n, P), and add to `counts` (K, P) or fill `edge_marginals` (T-1, K, K)."""
     length, width = alpha.shape
     num_labels, lowest = len(table), splat(alpha, -np.finfo(np.float64).max)
-    _exponentiate(alpha[length - 1], log_partition, marginals[length - 1])
+    exponentiate(alpha[length - 1], log_partition, marginals[length - 1])
     for t in range(length - 1, 0, -1):
         slot = positions[t] - 1
         if not shared:
@@ -265,30 +273,29 @@ def _write_gradients(
             store(counts, (i, j), splat(counts, 0.0))
 
 
-def _kernel_in(dtype: Any) -> Callable[..., None]:
+def _kernel_in(dtype: Any) -> Callable[..., bool]:
     is_last_resort = dtype is np.float64
 
     @kernel
     def forward_backward_rows(
         first: int,
         last: int,
-        emissions: Array,
-        transitions: Array,
-        shared: bool,
-        start: Array,
-        end: Array,
-        mask: Array,
-        labels: Array,
-        pending: Array,
-        values: Array,
-        gradients: Gradients,
-    ) -> None:
-        """Fill the `pending` rows of `values` (B,) and the zeroed `gradients`, and tick them off.
+        batch: Batch,
+        like: Any,
+        truths: int,
+        retry: bool,
+        out: int,
+        addresses: Addresses,
+    ) -> bool:
+        """Fill rows of the values (B,) at `out` and of any gradients; on `retry`, those at `+inf`.
 
-        Shared `transitions` come as (1, 1, K, K). Empty `labels` ask for the log partition. A row
-        whose value is NaN on entry is bad.
+        Without labels at `truths`, a value is the log partition. True if a row is left at `+inf`.
         """
-        _, size, num_labels = emissions.shape
+        chains = open_chains(batch, like)
+        emissions, transitions, shared, start, end = chains[:5]
+        rows, size, num_labels = emissions.shape
+        labels, values = open_labels(truths, chains), simd.array_at(out, (rows,), np.float64(0))
+        gradients, left_over = open_gradients(addresses, chains, like), False
         width = simd.padded(num_labels, np.empty(0, dtype))
         lattices = simd.aligned(3, size, width, dtype)
         tables = simd.aligned(4, num_labels, width, dtype)
@@ -297,12 +304,14 @@ def _kernel_in(dtype: Any) -> Callable[..., None]:
         counts[:] = 0
         if shared:
             shifts[:] = fill_table(transitions[0, 0], table)
-            _exponentiate(table.reshape(-1), 0.0, factors.reshape(-1))
+            exponentiate(table.reshape(-1), 0.0, factors.reshape(-1))
             fill_reverse(factors, 0.0, reverse)
 
         for row in range(first, last):
-            length = find_positions(mask[row], storage) if pending[row] else 0
-            pending[row] = False
+            if retry and values[row] != inf:
+                continue
+            clear_row(row, values, gradients)
+            length, sound = find_positions(chains, row, storage)
             if length == 0:
                 continue
             positions, edges = storage[:length], transitions[0 if shared else row]
@@ -311,23 +320,23 @@ def _kernel_in(dtype: Any) -> Callable[..., None]:
                 lattices[1, :length],
                 lattices[2, :length],
             )
-            taken = values[row] + fill_lattice(emissions[row], positions, start, end, lattice)
+            taken = fill_lattice(emissions[row], positions, start, end, lattice)
             bad_table = shared and length > 1 and isnan(shifts[1])
             bad_labels = len(labels) > 0 and not is_path(labels[row], positions, num_labels)
-            if isnan(taken) or bad_table or bad_labels:
+            if not sound or isnan(taken) or bad_table or bad_labels:
                 mark_bad(positions, row, values, gradients[0])
                 continue
 
-            total = _scaled_forward(lattice, table, factors, alpha, arriving) if shared else nan
+            total = scaled_forward(lattice, table, factors, alpha, arriving) if shared else nan
             scaled = not isnan(total)
             if not is_last_resort:
-                pending[row] = not scaled
+                if not scaled:
+                    values[row], left_over = inf, True
+                    continue
             elif not scaled:
                 total = log_forward(
                     lattice, edges, shared, positions, table, shifts, alpha, arriving
                 )
-            if pending[row]:
-                continue
 
             if len(labels) == 0:
                 value = total + taken + shifts[1:length].sum() if total > -inf else total
@@ -360,6 +369,7 @@ def _kernel_in(dtype: Any) -> Callable[..., None]:
                 _write_gradients(lattice, counts, positions, shared, row, gradients)
                 if len(labels):
                     add_counts(labels[row], positions, shared, -1.0, row, gradients)
+        return left_over
 
     return forward_backward_rows
 

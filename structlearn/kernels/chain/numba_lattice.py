@@ -18,16 +18,6 @@ from structlearn.kernels.runtime.compiled import Array, helper, small_helper
 from structlearn.kernels.runtime.simd import Lanes, lane_count, load, maximum, splat, store
 
 
-@helper
-def find_positions(mask: Array, positions: Array) -> int:
-    """Write the unmasked indices of `mask` (T,) into `positions`, and return their number."""
-    length = 0
-    for t in range(len(mask)):
-        positions[length] = t
-        length += 1 if mask[t] else 0
-    return length
-
-
 @small_helper
 def row_max(row: Array) -> float:
     """The largest number in a padded row."""
@@ -39,13 +29,20 @@ def row_max(row: Array) -> float:
 
 
 @small_helper
+def first_with(row: Array, score: float) -> int:
+    """The first label that has `score` in a padded row, or else 0."""
+    lanes, label = lane_count(row), 0
+    for j in range(len(row) - lanes, -1, -lanes):
+        lane = simd.first_equal(load(row, j), splat(row, score))
+        label = j + lane if lane < lanes else label
+    return label
+
+
+@small_helper
 def first_best(row: Array) -> int:
     """The first label of highest score in a padded row, or -1 if that score is not finite."""
-    best, lanes, label = row_max(row), lane_count(row), -1
-    for j in range(len(row) - lanes, -1, -lanes):
-        lane = simd.first_equal(load(row, j), splat(row, best))
-        label = j + lane if lane < lanes else label
-    return label if -inf < best < inf else -1
+    best = row_max(row)
+    return first_with(row, best) if -inf < best < inf else -1
 
 
 @small_helper

@@ -4,25 +4,27 @@ Both make one forward pass, and then walk back once for each path.
 """
 
 from math import inf, isnan, nan
+from typing import Any
 
 import numpy as np
 
-from structlearn.kernels.chain.numba_forward_backward import log_forward
+from structlearn.kernels.chain.numba_batch import Batch, find_positions, open_chains
+from structlearn.kernels.chain.numba_forward_backward import (
+    exponentiate,
+    log_forward,
+    scaled_forward,
+)
 from structlearn.kernels.chain.numba_lattice import (
     fill_lattice,
     fill_reverse,
     fill_table,
-    find_positions,
-    first_best,
+    first_with,
     row_max,
 )
-from structlearn.kernels.chain.numba_viterbi import (
-    max_forward,
-    score_predecessors,
-)
+from structlearn.kernels.chain.numba_viterbi import fill_column, max_forward, score_predecessors
 from structlearn.kernels.runtime import simd
-from structlearn.kernels.runtime.compiled import Array, helper, kernel
-from structlearn.kernels.runtime.simd import load, splat, store
+from structlearn.kernels.runtime.compiled import Array, helper, kernel, small_helper
+from structlearn.kernels.runtime.simd import load, store
 
 
 @helper
@@ -50,42 +52,32 @@ def _offer(
 
 
 @kernel
-def topk_rows(
-    first: int,
-    last: int,
-    emissions: Array,
-    transitions: Array,
-    shared: bool,
-    start: Array,
-    end: Array,
-    mask: Array,
-    paths: Array,
-    scores: Array,
-) -> None:
+def topk_rows(first: int, last: int, batch: Batch, like: Any, paths: Array, scores: Array) -> None:
     """Fill `paths` (k, B, T), which holds -100, and `scores` (B, k), which holds `-inf`.
 
     The scores count from each row's best. This is the tree-trellis search of Soong and Huang
     (1991): the next best path follows a better one from the end, turns off, and then goes back
     by the best way.
     """
-    _, size, num_labels = emissions.shape
-    width, k = simd.padded(num_labels, scores), len(paths)
-    storage, tables = simd.aligned(1, size + 1, width)[0], simd.aligned(2, num_labels, width)
-    choices, table, reverse = storage[size], tables[0], tables[1]
-    positions, turns = np.empty(size, np.int64), np.empty((k, 3), np.int64)
-    table_is_sound = not shared or not isnan(fill_table(transitions[0, 0], table))
+    chains = open_chains(batch, like)
+    emissions, transitions, shared, start, end = chains[:5]
+    (_, size, num_labels), k = emissions.shape, len(paths)
+    width = simd.padded(num_labels, scores)
+    lattices, tables = simd.aligned(2, size + 1, width), simd.aligned(2, num_labels, width)
+    arriving, choices, table, reverse = lattices[1], lattices[1, 0], tables[0], tables[1]
+    positions, shifts, turns = np.empty(size, np.int64), np.empty(size), np.empty((k, 3), np.int64)
     if shared:
+        shifts[:] = fill_table(transitions[0, 0], table)
         fill_reverse(table, -inf, reverse)
 
     for row in range(first, last):
-        length = find_positions(mask[row], positions)
-        lattice, edges = storage[:length], transitions[0 if shared else row]
+        length, _ = find_positions(chains, row, positions)
+        lattice, edges = lattices[0, :length], transitions[0 if shared else row]
         if length == 0:
             scores[row, 0] = 0.0
             continue
         sound = not isnan(fill_lattice(emissions[row], positions, start, end, lattice))
-        sound &= not isnan(max_forward(lattice, edges, shared, positions, table, choices))
-        sound &= table_is_sound or length == 1
+        sound &= not isnan(max_forward(lattice, edges, shared, positions, table, shifts, arriving))
         for rank in range(0 if sound else k):
             scores[row, rank] = nan
         if sound:
@@ -99,23 +91,22 @@ def topk_rows(
                 paths[rank, row, positions[t]] = paths[parent, row, positions[t]]
             for t in range(turn, 0, -1):
                 paths[rank, row, positions[t]] = label
-                slot = positions[t] - 1
-                score_predecessors(lattice[t - 1], label, reverse, edges, slot, shared, choices)
-                label = max(first_best(choices), 0)
+                if not shared:
+                    fill_column(edges[positions[t] - 1], label, shifts[t], reverse)
+                score_predecessors(lattice[t - 1], label, reverse, choices)
+                label = first_with(choices, arriving[t, label])
                 _offer(choices, label, score, rank, t - 1, scores[row], turns)
             paths[rank, row, positions[0]] = label
 
 
-@helper
-def _draw(choices: Array, uniform: float, weights: Array) -> int:
-    """The first label whose cumulative share of softmax(`choices`) exceeds `uniform`."""
-    shift, sums = splat(weights, row_max(choices)), splat(weights, 0.0)
-    for j in range(0, len(choices), simd.lane_count(weights)):
-        terms = simd.exp(weights, load(choices, j) - shift)
-        store(weights, j, terms)
-        sums = sums + terms
+@small_helper
+def _draw(weights: Array, num_labels: int, uniform: float) -> int:
+    """The first label whose cumulative share of the padded `weights` exceeds `uniform`."""
+    sums = load(weights, 0)
+    for j in range(simd.lane_count(weights), len(weights), simd.lane_count(weights)):
+        sums = sums + load(weights, j)
     left, drawn = uniform * simd.total(sums), 0
-    for label in range(len(weights)):  # without a branch to mispredict
+    for label in range(num_labels):  # without a branch to mispredict
         drawn = label if (left >= 0) & (weights[label] > 0) else drawn
         left -= weights[label]
     return drawn
@@ -123,39 +114,51 @@ def _draw(choices: Array, uniform: float, weights: Array) -> int:
 
 @kernel
 def sample_rows(
-    first: int,
-    last: int,
-    emissions: Array,
-    transitions: Array,
-    shared: bool,
-    start: Array,
-    end: Array,
-    mask: Array,
-    uniforms: Array,
-    paths: Array,
+    first: int, last: int, batch: Batch, like: Any, uniforms: Array, paths: Array
 ) -> None:
     """Fill `paths` (n, B, T), which holds -100, by forward filtering and backward sampling."""
+    chains = open_chains(batch, like)
+    emissions, transitions, shared, start, end = chains[:5]
     _, size, num_labels = emissions.shape
     positions, shifts = np.empty(size, np.int64), np.empty(size)
     width = simd.padded(num_labels, shifts)
-    storage, tables = simd.aligned(3, size + 1, width), simd.aligned(2, num_labels, width)
-    choices, weights, table, reverse = storage[0, size], storage[1, size], tables[0], tables[1]
+    lattices, tables = simd.aligned(3, size + 1, width), simd.aligned(4, num_labels, width)
+    table, reverse, factors, reverse_factors = tables[0], tables[1], tables[2], tables[3]
+    weights = lattices[0, size]
     if shared:
         shifts[:] = fill_table(transitions[0, 0], table)
+        exponentiate(table.reshape(-1), 0.0, factors.reshape(-1))
         fill_reverse(table, -inf, reverse)
+        fill_reverse(factors, 0.0, reverse_factors)
 
     for row in range(first, last):
-        length = find_positions(mask[row], positions)
-        lattice, alpha, arriving = storage[0, :length], storage[1, :length], storage[2, :length]
+        length, _ = find_positions(chains, row, positions)
+        lattice, alpha, arriving = lattices[0, :length], lattices[1, :length], lattices[2, :length]
         if length == 0 or isnan(fill_lattice(emissions[row], positions, start, end, lattice)):
             continue
-        edges = transitions[0 if shared else row]
-        total = log_forward(lattice, edges, shared, positions, table, shifts, alpha, arriving)
-        for i in range(len(paths) if total > -inf else 0):
-            label = _draw(alpha[length - 1], uniforms[i, row, positions[length - 1]], weights)
-            for t in range(length - 1, 0, -1):
-                paths[i, row, positions[t]] = label
-                slot = positions[t] - 1
-                score_predecessors(alpha[t - 1], label, reverse, edges, slot, shared, choices)
-                label = _draw(choices, uniforms[i, row, positions[t - 1]], weights)
-            paths[i, row, positions[0]] = label
+        edges, final = transitions[0 if shared else row], length - 1
+        scaled = shared and not isnan(
+            shifts[final] + scaled_forward(lattice, table, factors, alpha, arriving)
+        )
+        if not scaled:
+            total = log_forward(lattice, edges, shared, positions, table, shifts, alpha, arriving)
+            if not total > -inf:
+                continue
+            exponentiate(alpha[final], total, alpha[final])
+        for i in range(len(paths)):
+            t = positions[final]
+            paths[i, row, t] = _draw(alpha[final], num_labels, uniforms[i, row, t])
+        for step in range(final, 0, -1):
+            t, before = positions[step], positions[step - 1]
+            for i in range(len(paths)):  # the samples do not wait for each other
+                label = paths[i, row, t]
+                if scaled:
+                    for j in range(0, width, simd.lane_count(weights)):
+                        sent = load(alpha, (step - 1, j)) * load(reverse_factors, (label, j))
+                        store(weights, j, sent)
+                else:
+                    if not shared:
+                        fill_column(edges[t - 1], label, shifts[step], reverse)
+                    score_predecessors(alpha[step - 1], label, reverse, weights)
+                    exponentiate(weights, arriving[step, label], weights)
+                paths[i, row, before] = _draw(weights, num_labels, uniforms[i, row, before])

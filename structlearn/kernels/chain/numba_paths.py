@@ -1,17 +1,22 @@
-"""The compiled twin of `paths`: scores, costs and counts of given label paths.
+"""The compiled twin of `paths`: scores, costs and counts of given label paths."""
 
-`Gradients` are those of a value op, with shared transitions as (B, 1, K, K). They have no rows if
-none is needed.
-"""
-
-from math import isfinite, isnan, nan
+from math import isfinite, nan
+from typing import Any
 
 import numpy as np
 
-from structlearn.kernels.chain.numba_lattice import find_positions
+from structlearn.kernels.chain.numba_batch import (
+    Addresses,
+    Batch,
+    Gradients,
+    find_positions,
+    open_chains,
+    open_costs,
+    open_gradients,
+    open_labels,
+)
 from structlearn.kernels.runtime.compiled import Array, helper, kernel
-
-Gradients = tuple[Array, Array, Array, Array]
+from structlearn.kernels.runtime.simd import array_at
 
 
 @helper
@@ -48,6 +53,23 @@ def add_counts(
 
 
 @helper
+def _clear(values: Array) -> None:
+    for j in range(len(values)):
+        values[j] = 0
+
+
+@helper
+def clear_row(row: int, values: Array, gradients: Gradients) -> None:
+    """Set a row's value, and any gradients, to 0."""
+    values[row] = 0
+    if len(gradients[0]):
+        _clear(gradients[0][row].reshape(-1))
+        _clear(gradients[1][row].reshape(-1))
+        _clear(gradients[2][row])
+        _clear(gradients[3][row])
+
+
+@helper
 def mark_bad(positions: Array, row: int, values: Array, of_emissions: Array) -> None:
     """Make a row NaN, with the gradients that `paths.results` describes."""
     values[row] = nan
@@ -81,32 +103,32 @@ def _score_difference(
 
 @kernel
 def margin_rows(
-    emissions: Array,
-    transitions: Array,
-    shared: bool,
-    start: Array,
-    end: Array,
-    mask: Array,
-    labels: Array,
-    best: Array,
-    costs: Array,
-    normalize: bool,
+    batch: Batch,
+    like: Any,
+    rule: Addresses,
     with_cost: bool,
-    values: Array,
-    gradients: Gradients,
+    found: int,
+    out: int,
+    addresses: Addresses,
 ) -> None:
-    """Fill `values` (B,) and the zeroed `gradients` with the margin of `best` over `labels`.
+    """Fill the values (B,) at `out`, and any gradients, with the margin of the paths at `found`.
 
-    A row whose value is NaN on entry is bad.
+    `rule` is as in `viterbi_rows`.
     """
+    chains = open_chains(batch, like)
+    emissions, transitions, shared, start, end = chains[:5]
     rows, size, num_labels = emissions.shape
-    storage = np.empty(size, np.int64)
+    labels, costs = open_labels(rule[0], chains), open_costs(rule[1], chains, like)
+    best, values = open_labels(found, chains), array_at(out, (rows,), np.float64(0))
+    gradients, storage = open_gradients(addresses, chains, like), np.empty(size, np.int64)
     for row in range(rows):
-        positions = storage[: find_positions(mask[row], storage)]
-        truth, guess, margin = labels[row], best[row], nan
-        if len(positions) == 0:
+        clear_row(row, values, gradients)
+        length, sound = find_positions(chains, row, storage)
+        positions = storage[:length]
+        if length == 0:
             continue
-        if is_path(truth, positions, num_labels) and guess[positions[0]] >= 0:
+        truth, guess, margin = labels[row], best[row], nan
+        if sound and is_path(truth, positions, num_labels) and guess[positions[0]] >= 0:
             edges = transitions[0 if shared else row]
             margin = _score_difference(
                 emissions[row], edges, shared, start, end, positions, guess, truth
@@ -114,8 +136,8 @@ def margin_rows(
             cost = 0.0
             for t in positions[: len(positions) if with_cost else 0]:
                 cost += label_cost(costs, truth[t], guess[t])
-            margin += cost / len(positions) if normalize else cost
-        if isnan(values[row]) or not isfinite(margin):
+            margin += cost / len(positions) if rule[2] else cost
+        if not isfinite(margin):
             mark_bad(positions, row, values, gradients[0])
             continue
         values[row] = max(margin, 0.0)
@@ -124,28 +146,29 @@ def margin_rows(
             add_counts(truth, positions, shared, -1.0, row, gradients)
 
 
-@helper
-def _weigh(gradient: Array, weights: Array, out: Array) -> None:
-    """Fill `out` (B·N,) with the weighted rows of `gradient` (B·N,), or (N,) with their sum."""
-    size = len(gradient) // len(weights)
-    for row in range(len(weights)):
-        source, weight = gradient[row * size : (row + 1) * size], weights[row]
-        if row * size < len(out):
-            target = out[row * size : (row + 1) * size]
-            for j in range(size):
-                target[j] = weight * source[j]
-        else:
-            for j in range(size):
-                out[j] += weight * source[j]
-
-
 @kernel
-def weigh_rows(gradients: Gradients, upstream: Array, scale: float, out: Gradients) -> None:
-    """See `reference.weigh`. `upstream` is (B,) or (1,), with B ≥ 1."""
-    weights = np.empty(len(gradients[0]), upstream.dtype)
-    for row in range(len(weights)):
-        weights[row] = scale * upstream[row % len(upstream)]
-    _weigh(gradients[0].reshape(-1), weights, out[0].reshape(-1))
-    _weigh(gradients[1].reshape(-1), weights, out[1].reshape(-1))
-    _weigh(gradients[2].reshape(-1), weights, out[2].reshape(-1))
-    _weigh(gradients[3].reshape(-1), weights, out[3].reshape(-1))
+def weigh_rows(
+    like: Any,
+    sizes: Addresses,
+    sources: Addresses,
+    targets: Addresses,
+    upstream: tuple[int, int],
+    scale: float,
+) -> None:
+    """See `reference.weigh`. `upstream` is an address and a length, which is B or 1.
+
+    `sizes` holds B, the numbers in each source and those in each target: fewer if rows are summed.
+    """
+    rows, weights = sizes[0], array_at(upstream[0], (upstream[1],), like)
+    for which in range(4):
+        size, out = sizes[1 + which] // rows, array_at(targets[which], (sizes[5 + which],), like)
+        source = array_at(sources[which], (rows, size), like)
+        for row in range(rows):
+            weight, own = weights.dtype.type(scale * weights[row % len(weights)]), source[row]
+            if row * size < len(out):
+                target = out[row * size : (row + 1) * size]
+                for j in range(size):
+                    target[j] = weight * own[j]
+            else:
+                for j in range(size):
+                    out[j] += weight * own[j]

@@ -1,15 +1,23 @@
 """Compiled Viterbi (1967), in the dtype of the scores."""
 
 from math import inf, isnan, nan
+from typing import Any
 
 import numpy as np
 
+from structlearn.kernels.chain.numba_batch import (
+    Batch,
+    find_positions,
+    open_chains,
+    open_costs,
+    open_labels,
+)
 from structlearn.kernels.chain.numba_lattice import (
     fill_lattice,
     fill_reverse,
     fill_table,
-    find_positions,
     first_best,
+    first_with,
     row_max,
 )
 from structlearn.kernels.runtime import simd
@@ -21,6 +29,8 @@ from structlearn.padding import PAD
 _RECENTRE_EVERY = 8
 # A larger fall between two such moves has taken digits: all paths met a penalty that centring left.
 _STEEPEST_FALL = -1024.0
+RETRY = -1
+"""Stands first in a path that float32 could not find, and float64 must."""
 
 
 @small_helper
@@ -51,18 +61,22 @@ def max_forward(
     shared: bool,
     positions: Array,
     table: Array,
+    shifts: Array,
     arriving: Array,
 ) -> float:
     """Overwrite `lattice` with the best score of a path to each label, up to a shift of each row.
 
-    Unless `shared`, `transitions` (T-1, K, K) pass through `table` in turn. `arriving` (P,) is
-    scratch space. Returns the steepest fall of the best score, or NaN for bad transitions.
+    `arriving[t]` gets the best of row t - 1 plus an edge. Unless `shared`, `transitions`
+    (T-1, K, K) pass through `table` in turn, and `shifts[t]` gets what centring took. Returns the
+    steepest fall of the best score, or NaN for bad transitions.
     """
     fall = 0.0
     for t in range(1, len(lattice)):
-        if not shared and isnan(fill_table(transitions[positions[t] - 1], table)):
+        if not shared:
+            shifts[t] = fill_table(transitions[positions[t] - 1], table)
+        if isnan(shifts[t]):
             return nan
-        fall = min(fall, _advance(lattice, t, table, arriving))
+        fall = min(fall, _advance(lattice, t, table, arriving[t]))
     return min(fall, row_max(lattice[len(lattice) - 1]))
 
 
@@ -85,87 +99,66 @@ def best_path(lattice: Array, table: Array, arriving: Array, path: Array) -> boo
     return label >= 0
 
 
-@helper
-def _centred_column(transitions: Array, label: int, out: Array) -> None:
-    shift = -inf
-    for i in range(len(transitions)):
-        shift = max(shift, transitions[i, label])
-    for i in range(len(out)):
-        out[i] = transitions[i, label] - shift if i < len(transitions) else -inf
+@small_helper
+def fill_column(transitions: Array, label: int, shift: float, reverse: Array) -> None:
+    """Fill one row of `reverse` from the table (K, K) of one position, which centring shifted."""
+    for i in range(reverse.shape[1]):
+        reverse[label, i] = transitions[i, label] - shift if i < len(transitions) else -inf
 
 
 @small_helper
-def score_predecessors(
-    forward: Array,
-    label: int,
-    reverse: Array,
-    transitions: Array,
-    slot: int,
-    shared: bool,
-    out: Array,
-) -> None:
-    """Fill `out` (P,) with `forward` (P,) plus the edges into `label`, up to a constant.
+def score_predecessors(forward: Array, label: int, reverse: Array, out: Array) -> None:
+    """Fill `out` (P,) with `forward` (P,) plus the edges into `label`.
 
-    The edges are in `reverse` if `shared`, and otherwise in `transitions[slot]`. Finding the way
-    back like this costs K a step, where storing it on the way out costs K².
+    Finding the way back like this costs K a step, where storing it on the way out costs K².
     """
-    if not shared:
-        _centred_column(transitions[slot], label, reverse[label])
     for j in range(0, len(out), lane_count(out)):
         store(out, j, load(forward, j) + load(reverse, (label, j)))
 
 
 @kernel
 def viterbi_rows(
-    first: int,
-    last: int,
-    emissions: Array,
-    transitions: Array,
-    shared: bool,
-    start: Array,
-    end: Array,
-    mask: Array,
-    labels: Array,
-    costs: Array,
-    normalize: bool,
-    paths: Array,
-    steep: Array,
-) -> None:
-    """Fill rows `first` to `last` of `paths` (B, T), and mark in `steep` (B,) those for float64.
+    first: int, last: int, batch: Batch, like: Any, rule: tuple[int, int, int], out: int
+) -> bool:
+    """Fill rows `first` to `last` of the paths (B, T) at `out`. True if one begins with `RETRY`.
 
-    Shared `transitions` come as (1, 1, K, K). Empty `labels` ask for the plain search.
+    `rule` holds the addresses of any true labels and table of costs, and the flag `normalize`.
     """
-    _, size, num_labels = emissions.shape
-    width = simd.padded(num_labels, emissions)
-    space = simd.aligned(1, 2 * num_labels + 1 + size, width, emissions.dtype)[0]
-    table, reverse = space[:num_labels], space[num_labels : 2 * num_labels]
-    scratch, storage = space[2 * num_labels], space[2 * num_labels + 1 :]
-    positions = np.empty(size, np.int64)
-    table_is_sound = not shared or not isnan(fill_table(transitions[0, 0], table))
+    chains = open_chains(batch, like)
+    emissions, transitions, shared, start, end = chains[:5]
+    labels, costs = open_labels(rule[0], chains), open_costs(rule[1], chains, like)
+    paths, (_, size, num_labels) = open_labels(out, chains), emissions.shape
+    lanes, dtype, retry = lane_count(emissions), emissions.dtype, False
+    tables = simd.aligned(2, num_labels, simd.padded(num_labels, emissions), dtype)
+    lattices = simd.aligned(2, size, (num_labels + lanes - 1) // lanes * lanes, dtype)
+    table, reverse, arriving = tables[0], tables[1], lattices[1]
+    positions, shifts = np.empty(size, np.int64), np.empty(size)
     if shared:
+        shifts[:] = fill_table(transitions[0, 0], table)
         fill_reverse(table, -inf, reverse)
 
     for row in range(first, last):
         for t in range(size):
             paths[row, t] = PAD
-        length = find_positions(mask[row], positions)
-        lattice, edges = storage[:length], transitions[0 if shared else row]
+        length, sound = find_positions(chains, row, positions)
+        lattice, edges = lattices[0, :length], transitions[0 if shared else row]
         if length == 0 or isnan(fill_lattice(emissions[row], positions, start, end, lattice)):
             continue
-        sound = True
         for t in range(length if len(labels) else 0):
             truth = labels[row, positions[t]]
             sound &= 0 <= truth < num_labels
             if sound:
-                add_costs(lattice[t], num_labels, truth, costs, 1 / length if normalize else 1.0)
-        fall = max_forward(lattice, edges, shared, positions, table, scratch)
-        sound &= not isnan(fall) and (table_is_sound or length == 1)
-        steep[row] = sound and fall < _STEEPEST_FALL
-        label = first_best(lattice[length - 1]) if sound else -1
-        if label >= 0:
+                add_costs(lattice[t], num_labels, truth, costs, 1 / length if rule[2] else 1.0)
+        fall = max_forward(lattice, edges, shared, positions, table, shifts, arriving)
+        label = first_best(lattice[length - 1]) if sound and not isnan(fall) else -1
+        if sound and fall < _STEEPEST_FALL and not simd.is_float64(emissions):
+            paths[row, 0], retry = RETRY, True
+        elif label >= 0:
             for t in range(length - 1, 0, -1):
                 paths[row, positions[t]] = label
-                slot = positions[t] - 1
-                score_predecessors(lattice[t - 1], label, reverse, edges, slot, shared, scratch)
-                label = max(first_best(scratch), 0)
+                if not shared:
+                    fill_column(edges[positions[t] - 1], label, shifts[t], reverse)
+                score_predecessors(lattice[t - 1], label, reverse, arriving[0])
+                label = first_with(arriving[0], arriving[t, label])
             paths[row, positions[0]] = label
+    return retry

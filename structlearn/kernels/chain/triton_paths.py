@@ -64,7 +64,7 @@ def _rank(
         total = forward(row, alphas, False, True, RESIDENT) if sound else total + float("nan")
     score = tl.where(is_finite(total), 0.0, total).to(alphas.dtype.element_ty)
     detours = alphas + row.size * row.num_labels  # (k, length): their scores
-    length, rows = row.length.to(tl.int64), tl.num_programs(0).to(tl.int64)
+    length, rows = tl.cast(row.length, tl.int64), tl.num_programs(0).to(tl.int64)
     parent, turn, near = paths, length, total == total
     for rank in range(k):
         path = clear_path(row, paths, rank)

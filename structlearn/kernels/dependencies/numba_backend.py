@@ -6,7 +6,7 @@ from torch import Tensor
 
 from structlearn.kernels.dependencies import numba_edmonds, numba_eisner, numba_matrix_tree, trees
 from structlearn.kernels.dependencies.numba_trees import find_flaws, finish_losses
-from structlearn.kernels.runtime.compiled import Array, borrow
+from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.kernels.runtime.threads import run_rows
 from structlearn.padding import PAD
 
@@ -41,12 +41,12 @@ def _results(
 
 def flaws(heads: Tensor, lengths: Tensor, projective: bool, single_root: bool) -> Tensor:
     """See `reference.flaws`."""
-    return torch.from_numpy(find_flaws(borrow(heads), borrow(lengths), projective, single_root))
+    return torch.from_numpy(find_flaws(as_array(heads), as_array(lengths), projective, single_root))
 
 
 def best_tree(arcs: Tensor, lengths: Tensor, projective: bool, single_root: bool) -> Tensor:
     """See `reference.best_tree`."""
-    heads = _search(borrow(arcs), borrow(lengths), _NO_HEADS, projective, single_root)
+    heads = _search(as_array(arcs), as_array(lengths), _NO_HEADS, projective, single_root)
     return torch.from_numpy(heads)
 
 
@@ -59,8 +59,8 @@ def log_partition(
     need_gradients: bool,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.log_partition`."""
-    scores, counts = borrow(arcs), borrow(lengths)
-    truths, found = _NO_HEADS if truth is None else borrow(truth), _zeros(scores, need_gradients)
+    scores, counts = as_array(arcs), as_array(lengths)
+    truths, found = _NO_HEADS if truth is None else as_array(truth), _zeros(scores, need_gradients)
     sum_trees = (numba_eisner if projective else numba_matrix_tree).log_partition_rows
     work = _nanoseconds(scores, 5, 0.2 if need_gradients else 0.06)
     run_rows(sum_trees, len(scores), work, scores, counts, single_root, truths, *found)
@@ -80,7 +80,7 @@ def margin(
     need_gradients: bool,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.margin`."""
-    scores, counts, truths = borrow(arcs), borrow(lengths), borrow(truth)
+    scores, counts, truths = as_array(arcs), as_array(lengths), as_array(truth)
     best = _search(scores, counts, truths if with_cost else _NO_HEADS, projective, single_root)
     found = _zeros(scores, need_gradients)
     flawed = find_flaws(truths, counts, projective, single_root)

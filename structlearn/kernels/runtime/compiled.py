@@ -1,15 +1,12 @@
 """How the Numba kernels are compiled. With `NUMBA_DISABLE_JIT=1` they run as plain Python."""
 
-import ctypes
 import logging
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-import torch
 from numba.core import event
 from numba.core.types.misc import unliteral
 from numpy.typing import NDArray
@@ -79,18 +76,3 @@ def inlined(function: _Function) -> _Function:
 def as_array(tensor: Tensor) -> Array:
     """A CPU tensor as a C-contiguous array, sharing its memory where it can."""
     return np.ascontiguousarray(tensor.numpy(force=True))
-
-
-# The whole address space as one buffer, which may not start at 0.
-_MEMORY: Any = (ctypes.c_char * (sys.maxsize - 1)).from_address(1)
-_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("float32", "float64", "int64", "bool")}
-
-
-def borrow(tensor: Tensor) -> Array:
-    """`as_array` for a kernel's argument. The array is valid only while the caller holds `tensor`.
-
-    `Tensor.numpy` makes four calls to the dispatcher, which would be most of a small search.
-    """
-    if tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr()):
-        return np.ndarray(tensor.shape, _DTYPES[tensor.dtype], _MEMORY, address - 1)
-    return as_array(tensor)

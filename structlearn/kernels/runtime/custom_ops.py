@@ -19,6 +19,7 @@ from structlearn.kernels.runtime import derivatives
 from structlearn.kernels.runtime.tracing import has_memory, is_concrete, is_transformed
 
 Reduction = Literal["mean", "sum", "none"]
+_CPU = torch.device("cpu")
 
 
 def register_op(
@@ -57,7 +58,9 @@ def define_search(
     op = register_op(f"{family}_{kernel}", schema, run, lambda *arguments: fake(*arguments[:-1]))
 
     def search(*arguments: Any) -> Any:
-        return run(*arguments) if is_concrete(*arguments) else op(*_detached(arguments))
+        if is_concrete(*arguments):
+            return run_kernel(family, kernel, arguments[-1], *arguments[:-1])
+        return op(*_detached(arguments))
 
     return search
 
@@ -114,40 +117,51 @@ class ValueOp:
                 lambda *arguments: [each.new_empty(each.shape) for each in arguments[:num_scores]],
             )
         )
-        members = {
-            "forward": staticmethod(self._forward),
-            "setup_context": staticmethod(self._save),
-            "backward": staticmethod(self._backward),
-            "jvp": staticmethod(derivatives.refuse_forward_mode),
-            "generate_vmap_rule": True,
-        }
-        function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), members)
-        # Only `torch.func` needs the first, which inspects a signature at every call.
-        self._apply_transformed = function.apply
-        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._with_gradients = _function(
+            name,
+            forward=lambda *inputs: (self._run if is_concrete(*inputs) else self._op)(*inputs),
+            setup_context=self._save,
+            backward=self._backward,
+        ).apply
+        # Each further output, and the `apply` that `torch.func` needs, costs more than a short row.
+        values_alone = _function(name, forward=self._forward, backward=self._backward)
+        self._values = super(torch.autograd.Function, values_alone).apply  # type: ignore[misc]
 
-    def __call__(
-        self, *arguments: Any, need_gradients: bool = False, reduction: Reduction | None = None
-    ) -> tuple[Tensor, ...]:
-        """The values and the gradients, all differentiable, from `parameters` and `backend`.
+    def __call__(self, *arguments: Any, reduction: Reduction | None = None) -> Tensor:
+        """The differentiable values, from `parameters` and `backend`.
 
-        `need_gradients` is also turned on whenever autograd needs them. A `reduction` rounds the
-        values to the scores' dtype, and reduces them as the losses do.
+        A `reduction` rounds them to the scores' dtype, and reduces them as the losses do.
         """
+        recording = False
         if torch.is_grad_enabled():
             for scores in arguments[: self._num_scores]:
-                need_gradients = need_gradients or scores.requires_grad
-        inputs = (*arguments[:-1], need_gradients, reduction, arguments[-1])
-        if is_concrete(*arguments[: self._num_tensors]):
-            return tuple(self._apply(*inputs))
-        return tuple((self._apply_transformed if is_transformed() else self._op)(*inputs))
+                recording = recording or scores.requires_grad
+        inputs = (*arguments[:-1], recording, reduction, arguments[-1])
+        values: Tensor = self._values(*inputs) if is_concrete(*arguments) else self._all(inputs)[0]
+        return values
 
-    def _forward(self, *inputs: Any) -> Any:
-        return (self._run if is_concrete(*inputs[: self._num_tensors]) else self._op)(*inputs)
+    def with_gradients(self, *arguments: Any) -> tuple[Tensor, ...]:
+        """The values and then the gradients, all differentiable."""
+        return self._all((*arguments[:-1], True, None, arguments[-1]))
+
+    def _all(self, inputs: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        traced = not (is_concrete(*inputs) or is_transformed())
+        return tuple((self._op if traced else self._with_gradients)(*inputs))
+
+    def _forward(self, ctx: Any, *inputs: Any) -> Tensor:
+        output = self._run(*inputs)
+        self._save(ctx, inputs, output)
+        return output[0]
 
     def _run(self, *inputs: Any) -> tuple[Tensor, ...]:
         values, *gradients = run_kernel(self._family, self._kernel, inputs[-1], *inputs[:-2])
-        return reduce(values, inputs[-2], inputs[0].dtype), *gradients
+        reduction, dtype = inputs[-2], inputs[0].dtype
+        if reduction in ("mean", "sum") and values.is_cpu:
+            numbers = values.tolist()  # torch's own sum takes longer than a short row's search
+            total = sum(numbers) / (len(numbers) if reduction == "mean" and numbers else 1)
+            if abs(total) < 1e38:
+                return torch.scalar_tensor(total, dtype=dtype, device=_CPU), *gradients
+        return reduce(values, reduction, dtype), *gradients
 
     def _fake(self, *inputs: Any) -> tuple[Tensor, ...]:
         scores, (need_gradients, reduction, _) = inputs[: self._num_scores], inputs[-3:]
@@ -171,10 +185,11 @@ class ValueOp:
         terms: Sequence[Tensor | None] = [None] * count
         if upstream is not None:
             gradients = saved[:count]
-            if not had_gradients:  # a program exported for inference, and then trained
-                gradients = self(*inputs, backend, need_gradients=True)[1:]
+            # A program exported for inference has none, and `_forward` made none to differentiate.
+            if not had_gradients or (not of_gradients and torch.is_grad_enabled()):
+                gradients = self.with_gradients(*inputs, backend)[1:]
             terms = self._first_order(gradients, upstream, reduction, inputs, backend)
-        curved = had_gradients and self._second_order_op is not None
+        curved = of_gradients and had_gradients and self._second_order_op is not None
         if curved and any(each is not None for each in of_gradients):
             pairs = zip(terms, self._second_order(inputs, of_gradients), strict=True)
             terms = [second if first is None else first + second for first, second in pairs]
@@ -215,6 +230,13 @@ def reduce(values: Tensor, reduction: Reduction | None, dtype: torch.dtype) -> T
     # The mean over no rows is 0 here, where torch's would be NaN.
     averaged = reduction == "mean" and values.shape[0] > 0
     return values.mean(dtype=dtype) if averaged else values.sum(dtype=dtype)
+
+
+def _function(name: str, **methods: Callable[..., Any]) -> Any:
+    """A new autograd function, whose nodes are named after the op."""
+    methods["jvp"] = derivatives.refuse_forward_mode
+    members = {"generate_vmap_rule": True} | {k: staticmethod(v) for k, v in methods.items()}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), members)
 
 
 def _detached(arguments: Sequence[Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
+from numba.np.arrayobj import populate_array
 
 _Typed = tuple[Any, Callable[..., Any]]
 _intrinsic: Callable[[Callable[..., _Typed]], Callable[..., Any]] = intrinsic
@@ -85,6 +86,24 @@ def is_float64(_: Any, array: Any) -> _Typed:
     """Whether the array holds float64, as a constant."""
     answer = array.dtype == types.float64
     return types.boolean(array), lambda context, *_: context.get_constant(types.boolean, answer)
+
+
+@_intrinsic
+def array_at(_: Any, address: Any, shape: Any, like: Any) -> _Typed:
+    """The C-contiguous array at `address`, of numbers of the type of `like`. It owns nothing."""
+    kind = types.Array(types.unliteral(like), len(shape), "C")
+
+    def emit(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        element, sizes = context.get_data_type(kind.dtype), cgutils.unpack_tuple(builder, values[1])
+        strides = [_I64(context.get_abi_sizeof(element))]
+        for size in reversed(sizes):
+            strides.insert(0, builder.mul(strides[0], size))
+        array, data = context.make_array(kind)(context, builder), element.as_pointer()
+        data = builder.inttoptr(values[0], data)
+        populate_array(array, data, sizes, strides[1:], strides[-1], None)
+        return array._getvalue()
+
+    return kind(types.int64, types.UniTuple(types.int64, len(shape)), like), emit
 
 
 @_intrinsic

@@ -2,6 +2,8 @@
 
 # ruff: noqa: D103
 
+import ctypes
+import math
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,11 @@ def lane_count(array: Array) -> int:
 
 def is_float64(array: Array) -> bool:
     return bool(array.dtype == np.float64)
+
+
+def array_at(address: int, shape: tuple[int, ...], like: Any) -> Array:
+    memory = (ctypes.c_char * (math.prod(shape) * like.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), like.dtype).reshape(shape)
 
 
 def splat(array: Array, number: float) -> Array:

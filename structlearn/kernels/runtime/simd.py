@@ -24,6 +24,7 @@ VECTOR_BYTES = 64  # of float64
 
 lane_count, is_float64, splat = _lanes.lane_count, _lanes.is_float64, _lanes.splat
 load, load_first, prefetch = _lanes.load, _lanes.load_first, _lanes.prefetch
+array_at = _lanes.array_at
 store, store_first = _lanes.store, _lanes.store_first
 maximum, minimum, multiply_add = _lanes.maximum, _lanes.minimum, _lanes.multiply_add
 where_less, first_equal = _lanes.where_less, _lanes.first_equal

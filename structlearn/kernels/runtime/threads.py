@@ -28,22 +28,22 @@ _IMPORTED_IN = os.getpid()
 _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 
 
-def run_rows(function: Callable[..., None], rows: int, nanoseconds: float, *arguments: Any) -> None:
-    """Call `function(first, last, *arguments)` on ranges that cover `rows`.
+def run_rows(function: Callable[..., Any], rows: int, nanoseconds: float, *arguments: Any) -> bool:
+    """Call `function(first, last, *arguments)` on ranges that cover `rows`; whether any is true.
 
     `nanoseconds` estimates the work on one thread. At most `torch.get_num_threads()` threads run.
     """
-    shares = min(rows, int(sqrt(nanoseconds / _HANDOVER_NANOSECONDS)), torch.get_num_threads())
-    if shares <= 1:
-        function(0, rows, *arguments)
-        return
+    worth = rows > 1 and nanoseconds >= 4 * _HANDOVER_NANOSECONDS
+    if not worth or (threads := torch.get_num_threads()) == 1:
+        return bool(function(0, rows, *arguments))
+    shares, results = min(rows, int(sqrt(nanoseconds / _HANDOVER_NANOSECONDS)), threads), []
     ranges = iter([(rows * i // shares, rows * (i + 1) // shares) for i in range(shares)])
     errors: list[BaseException] = []
 
     def work() -> None:
         try:
             for first, last in ranges:
-                function(first, last, *arguments)
+                results.append(function(first, last, *arguments))
         except BaseException as error:  # it cannot pass through OpenMP's C frames
             errors.append(error)
 
@@ -51,7 +51,8 @@ def run_rows(function: Callable[..., None], rows: int, nanoseconds: float, *argu
     if errors:
         raise errors[0]
     for first, last in ranges:  # none is left, unless a thread was stopped before it began
-        function(first, last, *arguments)
+        results.append(function(first, last, *arguments))
+    return any(results)
 
 
 @cache

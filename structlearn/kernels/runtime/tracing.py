@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
+_ORDINARY = {Tensor, torch.nn.Parameter, type(None), bool, str}
 
 
 def is_concrete(*arguments: object, may_be_watched: bool = False) -> bool:
     """Whether the tensors among `arguments` hold values to read, with nothing tracing the call.
 
     `may_be_watched` allows a dispatch mode that records no graph, such as a counter of calls.
+    The first argument's device stands for all.
     """
     if torch.compiler.is_compiling():
         return False
@@ -19,9 +20,9 @@ def is_concrete(*arguments: object, may_be_watched: bool = False) -> bool:
     if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
         return False
     for argument in arguments:
-        if isinstance(argument, Tensor) and (type(argument) not in _ORDINARY or argument.is_meta):
+        if type(argument) not in _ORDINARY and isinstance(argument, Tensor):
             return False
-    return True
+    return not getattr(arguments[0], "is_meta", False)
 
 
 def _is_only_watched() -> bool:
