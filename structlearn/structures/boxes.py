@@ -79,7 +79,7 @@ class Boxes(PartStructure):
 
     def search(self, scores: Any) -> Tensor:
         Boxes.__post_init__(searched := self._with_scores(as_tuple(scores)))
-        boxes: Tensor = ops.best_box(*searched._centred()._maps(), None, 0.0, self.backend)
+        boxes: Tensor = ops.best_box(*searched._centred_maps(), None, 0.0, self.backend)
         return boxes
 
     def part_costs(self, y_true: Tensor) -> Tensor:
@@ -160,24 +160,29 @@ class Boxes(PartStructure):
     def _shapes(self) -> Tensor:
         if self.shapes is not None:
             return self.shapes.long()
-        rows, height, width = self.cells.shape
-        sides = [self.cells.new_full((rows,), side, dtype=torch.int64) for side in (height, width)]
-        return torch.stack(sides, 1)
+        shapes = self.cells.new_full(
+            (self.cells.shape[0], 2), self.cells.shape[1], dtype=torch.int64
+        )
+        shapes.select(1, 1).fill_(self.cells.shape[2])
+        return shapes
 
     def _maps(self) -> Maps:
         cells, sizes = cast(self.cells, self._dtype()), self.size_scores
         sizes = cells.new_zeros(0, 0) if sizes is None else cast(sizes, cells.dtype)
         return Maps(cells, sizes, self._shapes())
 
-    def _centred(self) -> Self:
+    def _centred_maps(self) -> Maps:
         """Every box has one size, but no cell is in all of them."""
+        cells, sizes, shapes = maps = self._maps()
         if self.size_scores is None:
-            return self
-        cells, sizes, shapes = self._maps()
+            return maps
         if self.shapes is None:
-            return self._with_scores([cells, centre(sizes, -2, -1)[0]])
+            return Maps(cells, centre(sizes, -2, -1)[0], shapes)
         read = sizes.detach().where(grid.inside(cells, shapes), -inf)
-        return self._with_scores([cells, sizes - centre(read, 1, 2)[1]])
+        return Maps(cells, sizes - centre(read, 1, 2)[1], shapes)
+
+    def _centred(self) -> Self:
+        return self if self.size_scores is None else self._with_scores(self._centred_maps()[:2])
 
     def _given(self, y: Tensor) -> Self:
         raise self._lacks("given")
@@ -196,7 +201,7 @@ class Boxes(PartStructure):
     def _search(self, y_true: Tensor | None, partial: bool = False) -> Tensor:
         if partial or (y_true is None and not self._fuses):
             return PartStructure._search(self, y_true, partial)
-        maps = self._centred()._maps()
+        maps = self._centred_maps()
         boxes: Tensor = ops.best_box(*maps, y_true, float(self.costs), self.backend)
         return boxes
 
@@ -204,17 +209,17 @@ class Boxes(PartStructure):
         return ops.log_partition(*self._maps(), self.backend)
 
     def _marginals(self) -> tuple[Tensor, Sequence[Tensor]]:
-        found = ops.log_partition.with_gradients(*self._centred()._maps(), self.backend)
+        found = ops.log_partition.with_gradients(*self._centred_maps(), self.backend)
         return found[0], found[1 : 1 + len(self._tensors())]
 
     def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
         uniforms = self.cells.new_empty((n, self.cells.shape[0]), dtype=torch.float64)
-        maps = self._centred()._maps()
+        maps = self._centred_maps()
         boxes: Tensor = ops.sample(*maps, uniforms.uniform_(generator=generator), self.backend)
         return boxes
 
     def _topk(self, k: int) -> tuple[Tensor, Tensor]:
-        maps = self._centred()._maps()
+        maps = self._centred_maps()
         boxes = ops.top_boxes(*maps, k, self.backend)
         return boxes, grid.box_score(maps, boxes).masked_fill(grid.is_bad(maps), nan)
 
@@ -222,7 +227,7 @@ class Boxes(PartStructure):
         if name not in ("hinge", "perceptron"):
             return None
         y, rule = self._output(y, "y"), (float(self.costs), name == "hinge")
-        losses = ops.margin(*self._centred()._maps(), y, *rule, self.backend, reduction=reduction)
+        losses = ops.margin(*self._centred_maps(), y, *rule, self.backend, reduction=reduction)
         return self._checked_loss(losses, y)
 
     def _hidden_faults(self, y_true: Tensor, fused: bool) -> list[Fault]:

@@ -27,6 +27,7 @@ from structlearn.structures.mps import on_the_cpu
 from structlearn.structures.tensors import as_pytree, cast, score_fields, shallow_copy
 
 ChainCosts = Literal["hamming", "normalized"] | Tensor
+_DENSE = torch.strided
 
 
 @as_pytree
@@ -73,6 +74,35 @@ class Chain(Labelling):
     scores = score_fields("emissions", "transitions", "start", "end")
 
     def __post_init__(self) -> None:
+        if not self._is_ordinary():
+            self._check_arguments()
+
+    def _is_ordinary(self) -> bool:
+        """Whether the arguments are the usual ones, which is quicker to see than what is wrong."""
+        first, start, end, mask = self.emissions, self.start, self.end, self.mask
+        if type(first) is not Tensor or first.dtype is not torch.float32 or first.ndim != 3:
+            return False
+        (rows, length, labels), device, moves = first.shape, first.device, self.transitions
+        try:
+            for other in (moves, start, end, mask):
+                if other is not None and (other.device != device or other.layout is not _DENSE):
+                    return False
+            return (
+                (
+                    moves.dtype is torch.float32
+                    and moves.ndim == 2
+                    and moves.shape == (labels, labels)
+                )
+                and (start is None or (start.dtype is torch.float32 and start.shape == (labels,)))
+                and (end is None or (end.dtype is torch.float32 and end.shape == (labels,)))
+                and (mask is None or (mask.dtype is torch.bool and mask.shape == (rows, length)))
+                and (first.layout is _DENSE and labels > 0 and self.allowed is None)
+                and (self.backend == "auto" and type(self.costs) is str and self.costs == "hamming")
+            )
+        except AttributeError:
+            return False
+
+    def _check_arguments(self) -> None:
         check_backend(self.backend)
         check_tensor("emissions", first := self.emissions, "floats")
         shape = first.shape
@@ -144,19 +174,20 @@ class Chain(Labelling):
 
     def _scores(self, dtype: torch.dtype | None = None, mask: Tensor | None = None) -> ChainScores:
         """What the kernels take."""
-        dtype = dtype or self._dtype()
         emissions, transitions, start, end = self.emissions, self.transitions, self.start, self.end
         if start is None or end is None:
-            zeros = emissions.new_zeros(emissions.shape[2], dtype=dtype)
+            zeros = emissions.new_zeros(emissions.shape[2], dtype=transitions.dtype)
             start, end = zeros if start is None else start, zeros if end is None else end
-        if not emissions.dtype is transitions.dtype is start.dtype is end.dtype is dtype:
+        usual = dtype or torch.float32
+        if not emissions.dtype is transitions.dtype is start.dtype is end.dtype is usual:
+            dtype = dtype or self._dtype()
             emissions, transitions = cast(emissions, dtype), cast(transitions, dtype)
             start, end = cast(start, dtype), cast(end, dtype)
         if self.allowed is not None:
             emissions = emissions.where(self.allowed, -inf)
-        return ChainScores(
-            emissions, transitions, start, end, self._mask() if mask is None else mask
-        )
+        if mask is None and ((mask := self.mask) is None or mask.dtype is not torch.bool):
+            mask = self._mask()
+        return ChainScores(emissions, transitions, start, end, mask)
 
     def _of_given_scores(self, four: Sequence[Tensor]) -> list[Tensor]:
         """What belongs to `scores`, out of one tensor for each of the kernels' four."""
@@ -195,8 +226,11 @@ class Chain(Labelling):
             return Labelling._search(self, y_true, partial)
         if y_true is None and is_exporting_onnx():
             return scanned.viterbi(self._scores())
-        rule = (None, False) if y_true is None else self._cost_rule()
-        path: Tensor = ops.viterbi(*self._scores(), y_true, *rule, self.backend)
+        costs, normalize = (None, False) if y_true is None else self._cost_rule()
+        emissions, moves, start, end, mask = self._scores()
+        path: Tensor = ops.viterbi(
+            emissions, moves, start, end, mask, y_true, costs, normalize, self.backend
+        )
         return path
 
     def _log_partition(self) -> Tensor:
@@ -238,7 +272,8 @@ class Chain(Labelling):
         return self._cost_faults() if checked else self._setting_faults()
 
     def _setting_faults(self) -> list[Fault]:
-        return mask_faults("mask", self.mask) + self._cost_faults()
+        faults = mask_faults("mask", self.mask)
+        return faults if type(self.costs) is str else faults + self._cost_faults()
 
     def _cost_faults(self) -> list[Fault]:
         if isinstance(self.costs, str):

@@ -24,23 +24,29 @@ _MASK_IS_WIDE = {torch.bool: 0, torch.int64: 1}
 class _Call:
     """One call's `batch`. It holds every tensor whose address it has given out."""
 
-    __slots__ = ("batch", "emissions", "held", "like")
+    __slots__ = ("batch", "held", "like")
 
     def __init__(
         self, emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, mask: Tensor
     ) -> None:
-        self.held = held = [
-            emissions.contiguous(),
-            transitions.contiguous(),
-            start.contiguous(),
-            end.contiguous(),
-            mask.contiguous(),
-        ]
         if not (dtype := emissions.dtype) is transitions.dtype is start.dtype is end.dtype:
             raise InputTypeError("the scores differ in dtype from those that were traced")
-        self.emissions, self.like = emissions, _LIKE[dtype]
-        flags = int(transitions.dim() == 2), _MASK_IS_WIDE[mask.dtype]
-        self.batch: Batch = (*map(Tensor.data_ptr, held), *emissions.shape, *flags)
+        emissions, transitions = emissions.contiguous(), transitions.contiguous()
+        start, end, mask = start.contiguous(), end.contiguous(), mask.contiguous()
+        self.held, self.like = [emissions, transitions, start, end, mask], _LIKE[dtype]
+        rows, size, labels = emissions.shape
+        self.batch: Batch = (
+            emissions.data_ptr(),
+            transitions.data_ptr(),
+            start.data_ptr(),
+            end.data_ptr(),
+            mask.data_ptr(),
+            rows,
+            size,
+            labels,
+            1 if transitions.ndim == 2 else 0,
+            _MASK_IS_WIDE[mask.dtype],
+        )
 
     def address(self, tensor: Tensor | None, dtype: torch.dtype = torch.int64) -> int:
         if tensor is None:
@@ -51,13 +57,15 @@ class _Call:
     def run(self, kernel: Any, per_position: float, per_edge: float, *arguments: Any) -> bool:
         """Run over all rows. The two numbers estimate nanoseconds."""
         rows, size, labels, shared = self.batch[5:9]
+        if rows == 1:
+            return bool(kernel(0, 1, self.batch, self.like, *arguments))
         work = rows * size * (per_position + per_edge * labels * labels * (1 if shared else 8))
         return run_rows(kernel, rows, work, self.batch, self.like, *arguments)
 
     def results(self, need_gradients: bool) -> tuple[tuple[Tensor, ...], int, Addresses]:
         """Room for a value op's results, and the addresses of its values and its gradients."""
         rows, size, labels, shared = self.batch[5:9]
-        new = self.emissions.new_empty
+        new = self.held[0].new_empty
         values = new(rows, dtype=torch.float64)
         if not need_gradients:
             return (values, new(0), new(0), new(0), new(0)), values.data_ptr(), (0, 0, 0, 0)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None), bool, str}
@@ -13,7 +14,7 @@ def is_concrete(*arguments: object, may_be_watched: bool = False) -> bool:
     `may_be_watched` allows a dispatch mode that records no graph, such as a counter of calls.
     The first argument's device stands for all.
     """
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False
     if torch._C._len_torch_dispatch_stack() and not (may_be_watched and _is_only_watched()):
         return False
@@ -40,9 +41,9 @@ def has_memory(*tensors: Tensor) -> bool:
 
 def is_transformed() -> bool:
     """Whether the call runs under a `torch.func` transform, outside a compiler."""
-    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    return not is_compiling() and torch._C._are_functorch_transforms_active()
 
 
 def is_exporting_onnx() -> bool:
     """Whether `torch.onnx.export` is tracing the call. It cannot translate custom ops."""
-    return torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export()
+    return is_compiling() and torch.onnx.is_in_onnx_export()
