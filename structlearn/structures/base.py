@@ -95,6 +95,12 @@ class Structure(ABC):
         """F(y) − F(other), (B,), for outputs that are known to be sound."""
         return self.score(y) - self.score(other)
 
+    def _compare(self, y: Tensor, found: Tensor, with_cost: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """F(y), F(found) and Δ or 0, each (B,), for what a search has `found` against `y`."""
+        truth = self.score(y)
+        costs = self.cost(y, found).detach() if with_cost else torch.zeros_like(truth)
+        return truth, self.score(found), costs
+
     def _partial_argmax(self, y_known: Tensor) -> Tensor:
         """The argmax of the score plus the cost over the parts of `y_known` that are not -100."""
         return self.loss_augmented_argmax(y_known)

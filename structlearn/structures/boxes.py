@@ -228,7 +228,7 @@ class Boxes(PartStructure):
             return None
         y, rule = self._output(y, "y"), (float(self.costs), name == "hinge")
         losses = ops.margin(*self._centred_maps(), y, *rule, self.backend, reduction=reduction)
-        return self._checked_loss(losses, y)
+        return self._checked_loss(losses, y, fused=True)
 
     def _hidden_faults(self, y_true: Tensor, fused: bool) -> list[Fault]:
         return []

@@ -215,11 +215,14 @@ class Chain(Labelling):
     def _score(self, y: Tensor) -> Tensor:
         return paths.path_score(self._scores(), y)
 
-    def _score_difference(self, y: Tensor, other: Tensor) -> Tensor:
-        if not self._derived:
-            return Labelling._score_difference(self, y, other)
-        scores = self._score(torch.stack([y, other]))
-        return scores[0] - scores[1]
+    def _compare(self, y: Tensor, found: Tensor, with_cost: bool) -> tuple[Tensor, Tensor, Tensor]:
+        if not (with_cost and self._fuses):
+            return Labelling._compare(self, y, found, with_cost)
+        truth, score = self._score(torch.stack([y, found])).to(
+            self._dtype()
+        )  # the search checked y
+        costs = self.part_costs(y).gather(2, found.clamp(min=0)[:, :, None]).sum((1, 2))
+        return truth, score, costs
 
     def _search(self, y_true: Tensor | None, partial: bool = False) -> Tensor:
         if partial or not self._fuses:

@@ -188,7 +188,7 @@ class Dependencies(Labelling):
         y = self._output(y, "y")
         op, options = (ops.log_partition, ()) if name == "crf" else (ops.margin, (name == "hinge",))
         losses = self._run(op, self.arcs, y, options=options, reduction=reduction)
-        return self._checked_loss(losses, y)
+        return self._checked_loss(losses, y, fused=True)
 
     def _setting_faults(self) -> list[Fault]:
         faults = length_faults(self.lengths, self.arcs.shape[1] - 1)

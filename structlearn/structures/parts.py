@@ -162,8 +162,18 @@ class PartStructure(Structure):
         return self._checked_loss(as_loss(total - truth), y, truth if partial else None)
 
     def _score_difference(self, y: Tensor, other: Tensor) -> Tensor:
-        score = self._score if self._derived else self.score
-        return score(y) - score(other)
+        """From the difference of the parts, which is its gradient, and so cheap to batch."""
+        if not self._derived:
+            return Structure._score_difference(self, y, other)
+        parts, terms = [as_tuple(self.parts(each)) for each in (y, other)], []
+        for scores, plus, minus in zip(self._tensors(), *parts, strict=True):
+            counts = plus.to_dense().to(self._dtype()) - minus.to_dense().to(self._dtype())
+            finite = cast(scores, counts.dtype).nan_to_num(0, 0, 0)  # an unused score may be -inf
+            shared = scores.dim() < counts.dim()
+            terms.append(
+                by_row(counts) @ finite.flatten() if shared else by_row(counts * finite).sum(1)
+            )
+        return sum(terms[1:], terms[0])
 
     @on_the_cpu
     def _partial_argmax(self, y_known: Tensor) -> Tensor:
@@ -355,7 +365,7 @@ class PartStructure(Structure):
 
         For a partial `y`, `known` (B,) scores what agrees with it. `more` have made losses NaN.
         """
-        losses = cast(losses, self._dtype())
+        losses = losses if fused else cast(losses, self._dtype())
         if not self.validate:
             return losses
         hidden = self._hidden_faults(y, fused)

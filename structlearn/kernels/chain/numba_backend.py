@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from structlearn.errors import InputTypeError
 from structlearn.kernels.chain.numba_batch import Addresses, Batch
@@ -70,8 +70,9 @@ class _Call:
         if not need_gradients:
             return (values, new(0), new(0), new(0), new(0)), values.data_ptr(), (0, 0, 0, 0)
         edges = new(rows, labels, labels) if shared else new(self.held[1].shape)
-        gradients = new(rows, size, labels), edges, new(rows, labels), new(rows, labels)
-        return (values, *gradients), values.data_ptr(), tuple(map(Tensor.data_ptr, gradients))
+        own, start, end = new(rows, size, labels), new(rows, labels), new(rows, labels)
+        addresses = own.data_ptr(), edges.data_ptr(), start.data_ptr(), end.data_ptr()
+        return (values, own, edges, start, end), values.data_ptr(), addresses
 
 
 def viterbi(
@@ -91,7 +92,7 @@ def viterbi(
         if labels is None
         else (call.address(labels), call.address(costs, emissions.dtype), +normalize)
     )
-    paths = torch.empty_like(call.held[4], dtype=torch.int64)
+    paths = empty_like(call.held[4], dtype=torch.int64)
     if call.run(viterbi_rows, 25, 0.04, rule, paths.data_ptr()):
         rows = paths[:, 0] == RETRY
         edges = transitions if transitions.dim() == 2 else transitions[rows]
@@ -156,14 +157,19 @@ def weigh(
     scale: float,
 ) -> tuple[Tensor, ...]:
     """See `reference.weigh`. There is at least one row."""
-    sources = [each.contiguous() for each in (of_emissions, of_transitions, of_start, of_end)]
-    (rows, labels), new = of_start.shape, of_start.new_empty
-    edges = new(labels, labels) if of_transitions.dim() == 3 else torch.empty_like(sources[1])
-    targets = torch.empty_like(sources[0]), edges, new(labels), new(labels)
-    sizes = rows, *map(Tensor.numel, sources), *map(Tensor.numel, targets)
-    addresses = tuple(map(Tensor.data_ptr, sources)), tuple(map(Tensor.data_ptr, targets))
+    own, edges = of_emissions.contiguous(), of_transitions.contiguous()
+    first, last = of_start.contiguous(), of_end.contiguous()
+    (rows, labels), count, ends = first.shape, own.numel(), first.numel()
+    start = first.new_empty(labels)
+    moves = empty_like(edges) if edges.ndim == 4 else first.new_empty(labels, labels)
+    targets = empty_like(own), moves, start, empty_like(start)
     weigh_rows(
-        _LIKE[of_start.dtype], sizes, *addresses, (upstream.data_ptr(), upstream.numel()), scale
+        _LIKE[own.dtype],
+        (rows, count, edges.numel(), ends, ends, count, moves.numel(), labels, labels),
+        (own.data_ptr(), edges.data_ptr(), first.data_ptr(), last.data_ptr()),
+        tuple(map(Tensor.data_ptr, targets)),
+        (upstream.data_ptr(), upstream.numel()),
+        scale,
     )
     return targets
 

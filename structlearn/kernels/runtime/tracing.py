@@ -30,11 +30,11 @@ def _is_only_watched() -> bool:
     return not any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
 
 
-def has_memory(*tensors: Tensor) -> bool:
+def has_memory(upstream: Tensor, saved: Tensor) -> bool:
     """`is_concrete` for a backward pass, which may also get the tensors of `is_grads_batched`."""
     try:
-        concrete = is_concrete(*tensors, may_be_watched=True)
-        return concrete and all(tensor.data_ptr() for tensor in tensors)
+        concrete = is_concrete(upstream, saved, may_be_watched=True)
+        return concrete and upstream.data_ptr() != 0 and saved.data_ptr() != 0
     except RuntimeError:
         return False
 

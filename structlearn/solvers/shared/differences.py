@@ -20,8 +20,8 @@ from structlearn.solvers.shared.problem import Batch, Problem
 
 # A backward pass for B rows does B times the arithmetic of a plain one, to share one fixed cost.
 # That cost equals the arithmetic on about this many saved numbers.
-_FIXED_COST = 1 << 21
-_MOST_ROWS, _MOST_NUMBERS = 32, 1 << 24
+_FIXED_COST = 1 << 22
+_MOST_ROWS, _MOST_SPARSE_ROWS, _MOST_NUMBERS = 64, 32, 1 << 24
 
 
 class Constraints(NamedTuple):
@@ -77,7 +77,8 @@ class Differences:
             self._most = self._size = 1
             return None
         dense = sum(p.numel() for p, s in zip(self._parameters, self._sparse, strict=True) if not s)
-        sizes = isqrt(_FIXED_COST * len(y) // saved), _MOST_NUMBERS // (dense + 1), _MOST_ROWS
+        rows = _MOST_SPARSE_ROWS if any(self._sparse) else _MOST_ROWS
+        sizes = isqrt(_FIXED_COST * len(y) // saved), _MOST_NUMBERS // (dense + 1), rows
         self._size = max(min(*sizes, self._most), 1)
         return parts, margins
 
@@ -104,8 +105,9 @@ class Differences:
                 continue
             values = part._values() if part.is_sparse else part
             values = values.reshape(len(values), prod(values.shape[1:]))
-            rows, indices = values.nonzero().T
-            elements = values[rows, indices].to(weights.dtype)
+            places = values.flatten().nonzero()[:, 0]
+            rows, elements = places // values.shape[1], values.take(places).to(weights.dtype)
+            indices = places - rows * values.shape[1]
             if part.is_sparse:
                 index = part._indices()[:, rows]
                 for axis in range(1, len(index)):

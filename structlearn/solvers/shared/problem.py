@@ -176,9 +176,8 @@ class Problem:
         with_cost = self.objective.loss == "hinge"
 
         def question(s: Structure, y: Tensor) -> tuple[Found, bool]:
-            best, truth = s.loss_augmented_argmax(y) if with_cost else s.argmax(), s.score(y)
-            costs = s.cost(y, best).detach() if with_cost else torch.zeros_like(truth)
-            scores = s.score(best)
+            best = s.loss_augmented_argmax(y) if with_cost else s.argmax()
+            truth, scores, costs = s._compare(y, best, with_cost)
             violations = scores - truth + costs
             ceilings = violations.detach().clamp(min=0)
             if not s.exact:  # it may even end in a forbidden output
