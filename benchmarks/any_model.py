@@ -48,7 +48,7 @@ def seconds_to_fit(names, words):
     def fit(name):
         assert sl.solvers.FrankWolfe(C=0.1, tol=5e-3).fit(MODELS[name](), xs, ys).converged
 
-    return compare({name: partial(fit, name) for name in names}, rounds=2, seconds=2)
+    return compare({name: partial(fit, name) for name in names}, rounds=5, seconds=2)
 
 
 def main():
