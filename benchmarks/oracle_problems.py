@@ -1,4 +1,4 @@
-"""What `benchmarks.oracles` times: each oracle as structlearn and as its peers compute it.
+"""What `benchmarks.card` times: each oracle as structlearn and as its peers compute it.
 
 A problem's `prepare` gives a call to time, and a function from that call's result to an answer: a
 list of tensors that must be the same for every contender. For a search that is the score reached.

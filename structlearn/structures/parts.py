@@ -92,7 +92,8 @@ class PartStructure(Structure):
 
     @on_the_cpu
     def loss_augmented_argmax(self, y_true: Tensor) -> Tensor:
-        self._require_own_costs("loss_augmented_argmax")
+        if type(self).loss_augmented_argmax is PartStructure.loss_augmented_argmax:
+            self._require_own_costs("loss_augmented_argmax")
         y_true = self._output(y_true, "y_true")
         return self._checked(self._or_absent(self._search(y_true)), y_true=y_true)
 

@@ -240,6 +240,17 @@ def test_a_subclass_of_a_chain_may_replace_its_costs_or_its_search():
     assert sl.perceptron_loss(Lazy(*scores), y).item() == 0
 
 
+def test_a_subclass_with_its_own_cost_may_build_on_the_search_of_its_base():
+    class Rounded(sl.Candidates):
+        def cost(self, y_true, y):
+            return super().cost(y_true, y).round()
+
+        def loss_augmented_argmax(self, y_true):
+            return super().loss_augmented_argmax(y_true)
+
+    assert sl.hinge_loss(Rounded(torch.tensor([[0.5, 0]])), torch.tensor([0])).item() == 0.5
+
+
 class Plain(sl.Structure):
     """`Pairs` by the four methods."""
 

@@ -156,7 +156,7 @@ class ValueOp:
     def _run(self, *inputs: Any) -> tuple[Tensor, ...]:
         values, *gradients = run_kernel(self._family, self._kernel, inputs[-1], *inputs[:-2])
         reduction, dtype = inputs[-2], inputs[0].dtype
-        if reduction in ("mean", "sum") and values.is_cpu:
+        if reduction in ("mean", "sum") and values.is_cpu and inputs[-1] != "triton":
             numbers = values.tolist()  # torch's own sum takes longer than a short row's search
             total = sum(numbers) / (len(numbers) if reduction == "mean" and numbers else 1)
             if abs(total) < 1e38:
