@@ -117,10 +117,10 @@ def forward_backward(
     """See `reference.forward_backward`."""
     call = _Call(emissions, transitions, start, end, mask)
     (results, *out), truths = call.results(need_gradients), call.address(labels)
-    per_edge = 0.1 if need_gradients else 0.04
+    per_edge = 0.12 if need_gradients else 0.05
     narrow = emissions.dtype is torch.float32 and transitions.dim() == 2
-    if not narrow or call.run(in_float32, 40, per_edge, truths, False, *out):
-        call.run(in_float64, 60, 2 * per_edge, truths, narrow, *out)
+    if not narrow or call.run(in_float32, 70, per_edge, truths, False, *out):
+        call.run(in_float64, 90, 2 * per_edge, truths, narrow, *out)
     return results
 
 
