@@ -142,9 +142,9 @@ def margin(
     best = viterbi(
         held[0], held[1], held[2], held[3], held[4], labels if with_cost else None, costs, normalize
     )
-    results, *out = call.results(need_gradients)
+    results, values, gradients = call.results(need_gradients)
     rule = call.address(labels), call.address(costs, emissions.dtype), +normalize
-    margin_rows(call.batch, call.like, rule, with_cost, best.data_ptr(), *out)
+    margin_rows(call.batch, call.like, rule, with_cost, best.data_ptr(), values, gradients)
     return results
 
 

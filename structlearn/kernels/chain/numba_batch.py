@@ -81,5 +81,5 @@ def find_positions(chains: Chains, row: int, positions: Array) -> tuple[int, boo
     for t in range(chains.emissions.shape[1]):
         value = chains.wide_mask[row, t] if wide else np.int64(chains.mask[row, t])
         positions[length] = t
-        length, bits = length + (value != 0), bits | value
+        length, bits = length + (value != 0), bits | int(value)
     return length, bits >> 1 == 0
