@@ -28,7 +28,7 @@ def _text(docstring):
     text = re.sub(r"^(Args|Attributes):$", r"\1:\n", text, flags=re.M)
     text = re.sub(r"^    ([\w, ]+): ", r"- `\1`: ", text, flags=re.M)
     text = re.sub(r"^ {8}", "  ", text, flags=re.M)
-    return f"{text}```pycon\n{prompt}{example}\n```" if prompt else text
+    return f"{text}```text\n{prompt}{example}\n```" if prompt else text
 
 
 def _is_ours(value):
