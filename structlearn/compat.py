@@ -33,6 +33,9 @@ class CRF(nn.Module):
     Args:
         num_tags: K.
         batch_first: whether the batch axis comes before the time axis.
+
+    >>> sl.compat.CRF(2, batch_first=True).decode(torch.tensor([[[5.0, 0.0], [0.0, 5.0]]]))
+    [[0, 1]]
     """
 
     def __init__(self, num_tags: int, batch_first: bool = False) -> None:

@@ -22,6 +22,9 @@ def box_iou(a: Any, b: Any, *, validate: bool = True) -> Tensor:
         a, b: tensors, arrays or lists of x1, y1, x2, y2.
         validate: whether an empty or non-finite box is an error. If not, and in a compiled graph,
             it gives NaN.
+
+    >>> sl.box_iou([0, 0, 2, 2], [[0, 0, 2, 1], [5, 5, 6, 6]])
+    tensor([0.5000, 0.0000])
     """
     device = next((boxes.device for boxes in (a, b) if isinstance(boxes, Tensor)), None)
     a, b = as_boxes(a, "a", device), as_boxes(b, "b", device)

@@ -38,6 +38,9 @@ def pad(ys: Iterable[Any]) -> Tensor:
 
     B outputs of shape (T_i, ...) give (B, max T_i, ...), and B numbers give (B,).
     `Structure.unbatch` is the way back.
+
+    >>> sl.pad([[1, 2], [3]]).tolist()
+    [[1, 2], [3, -100]]
     """
     outputs = [as_output(y, f"ys[{index}]") for index, y in enumerate(ys)]
     if not outputs:

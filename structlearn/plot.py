@@ -44,6 +44,9 @@ def convergence(
         against: "passes" or "seconds".
         gap: draw the relative duality gap instead, on a log scale. A gap of 0 runs off the bottom.
         ax: where to draw.
+
+    >>> result = sl.solvers.FrankWolfe().fit(sl.models.MultiClass(3, 3), torch.eye(3), [2, 0, 1])
+    >>> ax = sl.plot.convergence(result)
     """
     if against not in ("passes", "seconds"):
         raise InputError(f"against must be 'passes' or 'seconds', got {against!r}")
@@ -87,6 +90,8 @@ def transitions(
     """Transition scores (K, K), indexed [previous, next], between the K `labels`.
 
     Red moves are favoured and blue ones are not. A forbidden move, `-inf`, is grey.
+
+    >>> ax = sl.plot.transitions([[-1.0, 2.0], [1.0, -2.0]], ["NOUN", "VERB"])
     """
     table = _numbers("scores", scores, "(K, K)", 2)
     if table.shape[0] != table.shape[1]:
@@ -113,6 +118,8 @@ def marginals(
         words: the T words.
         labels: the K names. With mappings, the labels to show; all by default.
         ax: where to draw.
+
+    >>> ax = sl.plot.marginals([[0.9, 0.1], [0.3, 0.7]], ["dogs", "bark"], ["NOUN", "VERB"])
     """
     first = probabilities[0] if isinstance(probabilities, Sequence) and probabilities else None
     if isinstance(first, Mapping):
@@ -140,6 +147,8 @@ def boxes(
             which gives each name a colour and a place in the legend.
         score_map: (H, W), spread over the whole image: red for the object, and blue against it.
         ax: where to draw.
+
+    >>> ax = sl.plot.boxes(torch.rand(60, 80), {"true": [10, 5, 40, 30], "found": [12, 8, 44, 30]})
     """
     picture, corners = read_image(image), {}
     for name, own in (boxes if isinstance(boxes, Mapping) else {"": boxes}).items():
@@ -189,6 +198,8 @@ def trees(
         words: the T words.
         truth: the true heads, (T,). Arcs that differ from them are red.
         ax: where to draw.
+
+    >>> ax = sl.plot.trees([2, 0, 2], ["dogs", "chase", "cats"])
     """
     found = _heads("heads", heads)
     right = found if truth is None else _heads("truth", truth)

@@ -36,6 +36,12 @@ def tokenize_and_align(
 
     Returns:
         The tokenizer's batch, with "labels" if there are `tags`, and otherwise with "chain_mask".
+
+    >>> from transformers import BertTokenizer
+    >>> tokenizer = BertTokenizer({"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "in": 3, "os": 4, "##lo": 5})
+    >>> batch = sl.hf.tokenize_and_align(tokenizer, [["in", "Oslo"]], [[0, 1]], ["O", "B-LOC"])
+    >>> batch.tokens(), batch["labels"]
+    (['[CLS]', 'in', 'os', '##lo', '[SEP]'], [[-100, 0, 1, -100, -100]])
     """
     if any(isinstance(words, str) for words in sentences):
         raise InputTypeError("sentences must be lists of words, not strings")

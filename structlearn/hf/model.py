@@ -37,6 +37,10 @@ class ChainTaggingOutput(transformers.utils.ModelOutput):  # type: ignore[misc,n
         predictions: the best labels, (B, T), with -100 off the chain. Only in eval mode, and with
             `labels` or `chain_mask` to say which pieces are in the chain.
         hidden_states, attentions: the encoder's, if asked for.
+
+    >>> output = sl.hf.ChainTaggingOutput(logits=torch.zeros(1, 4, 3))
+    >>> output.logits.shape, output.loss
+    (torch.Size([1, 4, 3]), None)
     """
 
     loss: Tensor | None = None

@@ -33,6 +33,10 @@ def read_image(image: ImageLike) -> Image.Image:
     Args:
         image: a path; a Pillow image; an array (H, W) or (H, W, C) with 1, 3 or 4 channels; or a
             tensor, which may also be (C, H, W). Floats run from 0 to 1, or from 0 to 255.
+
+    >>> image = sl.io.read_image(torch.zeros(60, 80))
+    >>> image.mode, image.size
+    ('RGB', (80, 60))
     """
     if isinstance(image, str | os.PathLike):
         with _opened(image) as opened:

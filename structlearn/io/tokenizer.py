@@ -16,7 +16,11 @@ _LONGER_TOKENS_AMONG_CHARACTERS = 0.005
 
 
 class Token(NamedTuple):
-    """A token, which is `text[start:end]` of the text that it came from."""
+    """A token, which is `text[start:end]` of the text that it came from.
+
+    >>> sl.io.Tokenizer()("in Oslo")[1]
+    Token(text='Oslo', start=3, end=7)
+    """
 
     text: str
     start: int

@@ -20,6 +20,9 @@ class Constraints:
     Args:
         transitions: (K, K) bools, indexed [previous, next].
         start, end: (K,) bools; every label by default.
+
+    >>> sl.Constraints.from_labels(["O", "B-X", "I-X"]).transitions[0]  # what may follow O
+    tensor([ True,  True, False])
     """
 
     def __init__(

@@ -10,7 +10,11 @@ from structlearn.labels import schemes
 
 
 class Scores(NamedTuple):
-    """How well one label or entity type, or all of them, were found."""
+    """How well one label or entity type, or all of them, were found.
+
+    >>> sl.metrics.label_report([["N", "V"]], [["N", "V"]]).by_label["N"]
+    Scores(precision=1.0, recall=1.0, f1=1.0, support=1)
+    """
 
     precision: float
     recall: float
@@ -19,19 +23,32 @@ class Scores(NamedTuple):
 
 
 class Report(NamedTuple):
-    """The scores of everything together (the micro average), and of each label or type."""
+    """The scores of everything together (the micro average), and of each label or type.
+
+    >>> report = sl.metrics.label_report([["N", "V"]], [["N", "N"]])
+    >>> report.overall.f1, report.by_label["V"].recall
+    (0.5, 0.0)
+    """
 
     overall: Scores
     by_label: dict[Any, Scores]
 
 
 def accuracy(y_true: Sequence[Sequence[Hashable]], y: Sequence[Sequence[Hashable]]) -> float:
-    """The share of tokens whose label is right."""
+    """The share of tokens whose label is right.
+
+    >>> sl.metrics.accuracy([["N", "V"]], [["N", "N"]])
+    0.5
+    """
     return label_report(y_true, y).overall.recall
 
 
 def label_report(y_true: Sequence[Sequence[Hashable]], y: Sequence[Sequence[Hashable]]) -> Report:
-    """Token-level scores. Sequences are lists, arrays or tensors of labels."""
+    """Token-level scores. Sequences are lists, arrays or tensors of labels.
+
+    >>> sl.metrics.label_report([["N", "V"]], [["N", "N"]]).by_label["N"].precision
+    0.5
+    """
     truth, guess = (list(chain.from_iterable(side)) for side in _as_lists(y_true, y))
     return _report(truth, guess, (a for a, b in zip(truth, guess, strict=True) if a == b))
 
@@ -43,6 +60,9 @@ def entity_report(
 
     By default sequences are read as conlleval reads them, so a stray I- opens an entity. `strict`
     names a scheme, such as "BIO", and then only entities that are well formed in it count.
+
+    >>> sl.metrics.entity_report([["B-X", "I-X", "B-Y"]], [["B-X", "O", "B-Y"]]).overall
+    Scores(precision=0.5, recall=0.5, f1=0.5, support=2)
     """
     scheme = None if strict is None else schemes.scheme_name(strict)
     sides = _as_lists(y_true, y)

@@ -15,7 +15,12 @@ _WELL_FORMED_SHARE = 0.9  # of the entities, before labels that may be plain tag
 
 
 class Span(NamedTuple):
-    """An entity: the tokens from `start` up to but not including `end`."""
+    """An entity: the tokens from `start` up to but not including `end`.
+
+    >>> span = sl.labels.spans(["O", "B-LOC", "I-LOC"])[0]
+    >>> span.type, ["in", "New", "York"][span.start : span.end]
+    ('LOC', ['New', 'York'])
+    """
 
     type: str
     start: int

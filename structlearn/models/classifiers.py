@@ -25,6 +25,11 @@ class LinearCandidates(LinearModel):
     Args:
         num_features: D.
         costs, backend, validate: passed on to the `Candidates`.
+
+    >>> model = sl.models.LinearCandidates(2)
+    >>> result = sl.solvers.Perceptron().fit(model, [torch.eye(2)], [1])
+    >>> sl.predict(model, [torch.tensor([[3.0, 0], [1, 1], [0, 2]])])
+    [tensor(2)]
     """
 
     def __init__(
@@ -60,6 +65,11 @@ class MultiClass(LinearModel):
         costs: (K, K), indexed [true, predicted]; by default every mistake costs 1.
         sparse_grad: as in `LinearChain`.
         backend, validate: passed on to the `Candidates`.
+
+    >>> model, xs = sl.models.MultiClass(3, 3), torch.eye(3)
+    >>> result = sl.solvers.FrankWolfe().fit(model, xs, [2, 0, 1])
+    >>> model(xs).argmax()
+    tensor([2, 0, 1])
     """
 
     def __init__(
@@ -112,6 +122,11 @@ class MultiLabel(LinearModel):
             three times as much as a spurious one.
         sparse_grad: as in `LinearChain`.
         backend, validate: passed on to the `Chain`.
+
+    >>> model, xs = sl.models.MultiLabel(2, 3), torch.eye(2)
+    >>> result = sl.solvers.Perceptron().fit(model, xs, [[1, 0, 1], [0, 1, 1]])
+    >>> sl.predict(model, xs)
+    [tensor([1, 0, 1]), tensor([0, 1, 1])]
     """
 
     _weight_names = ("weight", "transitions")

@@ -26,6 +26,11 @@ def fit_hmm(
         model: a `LinearChain` with `boundary=True`.
         xs, ys: n matrices (T, F), dense or sparse, and their labels (T,).
         smoothing: added to every count that the model's constraints allow; above zero.
+
+    >>> symbols = torch.eye(2)
+    >>> model = sl.models.fit_hmm(sl.models.LinearChain(2, 2), [symbols], [[1, 0]])
+    >>> sl.predict(model, [symbols])
+    [tensor([1, 0])]
     """
     if not isinstance(model, LinearChain) or model.start is None or model.end is None:
         raise InputError("an HMM needs a LinearChain with boundary=True, for its start and end")

@@ -130,6 +130,9 @@ def predict(model: nn.Module, xs: Sequence[Any], *, batch_size: int | None = Non
     """The best output for each x, without padding. The model runs in eval mode.
 
     An x that has no best output, because its scores are NaN or all `-inf`, is an error.
+
+    >>> sl.predict(sl.models.LinearChain(4, 3), [torch.ones(2, 4), torch.ones(1, 4)])
+    [tensor([0, 0]), tensor([0])]
     """
     inputs = Inputs(model, xs)
     outputs: dict[int, Tensor] = {}
@@ -151,6 +154,9 @@ def joint_feature(model: nn.Module, x: Any, y: Any) -> Tensor:
     """φ(x, y) of a linear model: the gradient of the score in w, dense and flat, (D,).
 
     w is the trainable parameters in order, as `torch.nn.utils.parameters_to_vector` joins them.
+
+    >>> sl.joint_feature(sl.models.MultiClass(2, 2), torch.tensor([3.0, 4.0]), 1)
+    tensor([0., 3., 0., 4.])
     """
     with torch.inference_mode(False), torch.enable_grad(), in_mode(model, training=False):
         inputs = Inputs(model, [x])

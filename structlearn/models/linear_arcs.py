@@ -32,6 +32,11 @@ class LinearArcs(LinearModel):
             costs nothing for the features that it does not see. Turn it off for Adam, for
             `torch.func` and for float16 weights.
         projective, single_root, costs, backend, validate: passed on to the `Dependencies`.
+
+    >>> model, xs = sl.models.LinearArcs(9), [torch.arange(9).view(3, 3, 1)]  # a feature an arc
+    >>> result = sl.solvers.Perceptron().fit(model, xs, [[2, 0]])
+    >>> sl.predict(model, xs)
+    [tensor([2, 0])]
     """
 
     def __init__(

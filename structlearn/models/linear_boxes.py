@@ -52,6 +52,11 @@ class LinearBoxes(_LinearBoxModel):
             are a, b, a², ab and b². It can prefer a size and an aspect ratio.
         min_size, max_size: limits on a box's height and width in cells, both inclusive.
         costs, backend, validate: as in `Boxes`.
+
+    >>> model, xs = sl.models.LinearBoxes(1), [torch.tensor([[[-1.0, 1, 1, -1]]])]
+    >>> result = sl.solvers.Perceptron().fit(model, xs, [[1, 0, 3, 1]])
+    >>> sl.predict(model, xs)
+    [tensor([1, 0, 3, 1])]
     """
 
     _weight_names = ("weight", "size_weight")
@@ -147,6 +152,13 @@ class LinearListedBoxes(_LinearBoxModel):
     Args:
         num_features: F.
         costs, backend, validate: as in `Candidates.of_boxes`.
+
+    >>> windows = torch.tensor([[0, 0, 10, 10], [10, 0, 20, 10]])
+    >>> model, xs = sl.models.LinearListedBoxes(2), [(torch.eye(2), windows)]
+    >>> y, iou = model(xs).nearest([[12, 0, 20, 10]])
+    >>> result = sl.solvers.Perceptron().fit(model, xs, y)
+    >>> windows[sl.predict(model, xs)[0]]
+    tensor([10,  0, 20, 10])
     """
 
     def __init__(

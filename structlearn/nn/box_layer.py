@@ -25,6 +25,11 @@ class BoxLayer(nn.Module):
             sizes are interpolated in the logarithm.
         costs, backend, validate: as in `Boxes`.
         device, dtype: of the parameters.
+
+    >>> boxes = sl.nn.BoxLayer(8)(torch.randn(2, 8, 6, 9))
+    >>> sl.hinge_loss(boxes, torch.tensor([[0, 0, 3, 2], [4, 1, 9, 6]])).backward()
+    >>> boxes.argmax().shape
+    torch.Size([2, 4])
     """
 
     def __init__(

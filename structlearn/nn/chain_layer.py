@@ -26,6 +26,10 @@ class ChainLayer(nn.Module):
         num_labels: K.
         costs, backend, validate: as in `Chain`. `costs` may also be a list, or a list of lists.
         device, dtype: of the parameters.
+
+    >>> layer = sl.nn.ChainLayer.from_labels(["O", "B-X", "I-X"])
+    >>> layer(torch.tensor([[[0.0, 1, 2], [0, 1, 2]]])).argmax()  # I-X may not come first
+    tensor([[1, 2]])
     """
 
     def __init__(

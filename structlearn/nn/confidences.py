@@ -23,7 +23,12 @@ _MOVES_AT_ONCE = 1 << 21
 
 
 class ScoredSpan(NamedTuple):
-    """An entity over a row's unmasked positions, from `start` up to but not including `end`."""
+    """An entity over a row's unmasked positions, from `start` up to but not including `end`.
+
+    >>> span = sl.nn.ScoredSpan("LOC", 1, 3, 0.9)
+    >>> ["in", "New", "York"][span.start : span.end]
+    ['New', 'York']
+    """
 
     type: str
     start: int
@@ -35,6 +40,10 @@ def token_confidences(chain: Chain, y: Tensor | None = None) -> Tensor:
     """The probability of each label in `y` (B, T), which is the argmax by default.
 
     The result is (B, T) and differentiable. It is 0 where masked, and in a row that has no path.
+
+    >>> chain = sl.Chain(torch.tensor([[[0.2, 0.8]]]).log(), torch.zeros(2, 2))
+    >>> sl.nn.token_confidences(chain)
+    tensor([[0.8000]])
     """
     y, mask, num_labels = _labels(chain, y), chain._mask(), chain.emissions.shape[2]
     chances = chain.marginals().gather(2, y.clamp(0, num_labels - 1)[:, :, None])[:, :, 0]
@@ -55,6 +64,11 @@ def span_confidences(
         chain: B rows.
         labels: the names of its K labels, in any scheme.
         y: the paths to read the entities from.
+
+    >>> chain = sl.Chain(torch.tensor([[[0.2, 0.8]]]).log(), torch.zeros(2, 2))
+    >>> [span] = sl.nn.span_confidences(chain, ["O", "B-X"])[0]
+    >>> span.type, span.start, span.end, round(span.confidence, 2)
+    ('X', 0, 1, 0.8)
     """
     y = _labels(chain, y)
     y = checked(y, chain._output_faults(y, "y", True))

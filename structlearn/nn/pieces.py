@@ -21,6 +21,9 @@ def first_piece_mask(word_ids: WordIds | Sequence[WordIds] | Tensor) -> Tensor:
 
     Returns:
         Bools, (T,) for one sequence. For B sequences, (B, T), with short rows padded on the right.
+
+    >>> sl.nn.first_piece_mask([None, 0, 0, 1, None])
+    tensor([False,  True, False,  True, False])
     """
     ids: Any = word_ids.tolist() if hasattr(word_ids, "tolist") else word_ids
     if not isinstance(ids, Sequence):

@@ -78,6 +78,10 @@ class Solver(ABC):
         progress: whether to show a progress bar.
         batch_size: how many examples the model gets at once. By default 64, and for a
             `LinearChain` as many as fit in a few megabytes.
+
+    >>> solver = sl.solvers.FrankWolfe(max_seconds=60, callback=lambda check: check.primal < 2)
+    >>> solver.fit(sl.models.MultiClass(3, 3), torch.eye(3), [2, 0, 1]).primal < 2
+    True
     """
 
     max_passes: int = 1000

@@ -44,6 +44,11 @@ class Check(_Bounds):
         primal: the objective of the weights that the fit would keep if it stopped here.
         dual: the best lower bound on the optimum so far, if the solver has one.
         bound_gap, certified, gap: as in `Result`.
+
+    >>> result = sl.solvers.FrankWolfe().fit(sl.models.MultiClass(3, 3), torch.eye(3), [2, 0, 1])
+    >>> start = result.history[0]
+    >>> start.passes, start.primal, start.dual
+    (0, 3.0, 0.0)
     """
 
     passes: int
@@ -61,6 +66,12 @@ class WorkingSet(NamedTuple):
 
     The weights α (M,) sum to at most C, and w = Σ α (φ(x, y*) − φ(x, y)) over all examples.
     With `l1`, each element of that sum is then moved towards 0 by up to `l1`.
+
+    >>> model = sl.models.MultiClass(2, 2)
+    >>> result = sl.solvers.CuttingPlane(C=0.1).fit(model, torch.eye(2), [1, 0])
+    >>> outputs, weights = result.working_sets[0]
+    >>> [int(y) for y in outputs], weights.tolist()
+    ([0], [0.1])
     """
 
     outputs: list[Tensor]
@@ -81,6 +92,10 @@ class Result(_Bounds):
         trained: False if a limit ended the fit before any step had bettered the starting weights.
         bound_gap: the part of `gap` that lies between what an inexact search found and its
             `upper_bound`. It is 0 for exact searches, and None if the result is not `certified`.
+
+    >>> result = sl.solvers.FrankWolfe().fit(sl.models.MultiClass(3, 3), torch.eye(3), [2, 0, 1])
+    >>> result.converged, result.certified, result.gap < 0.01
+    (True, True, True)
     """
 
     primal: float

@@ -24,6 +24,11 @@ class Structure(ABC):
     Attributes:
         exact: whether the two searches always find the maximum. Set it to False for an
             approximate search, and define `upper_bound` to keep the solvers' certificates.
+
+    >>> s = sl.Candidates(torch.tensor([[2.0, 1.5]]))  # any structure
+    >>> y = s.argmax()
+    >>> y, s.score(y), s.loss_augmented_argmax(y)
+    (tensor([0]), tensor([2.]), tensor([1]))
     """
 
     exact: bool = True

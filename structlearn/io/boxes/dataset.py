@@ -79,6 +79,14 @@ def read_boxes(
         format: "voc", "coco", "yolo", "yolo-polygon", "yolo-pose", "csv", "cvat", "dlib",
             "labelme" or "labelstudio". By default the files' own marks tell.
         keep_difficult: whether boxes that are marked as difficult are targets like any other.
+
+    >>> sl.io.read_image(torch.zeros(60, 80)).save("a.png")
+    >>> with open("boxes.csv", "w") as file:
+    ...     print("image,xmin,ymin,xmax,ymax", file=file)
+    ...     print("a.png,10,5,40,30", file=file)
+    >>> paths, boxes = sl.io.read_boxes("boxes.csv")
+    >>> boxes[0].tolist()
+    [[10.0, 5.0, 40.0, 30.0]]
     """
     return read_set(path, label, Source(split, format, encoding), images, keep_difficult)[:2]
 

@@ -171,6 +171,11 @@ def read_tagged(
             "jsonl-spans", or "auto" to go by the content.
         sentence: a column in which a new value starts a new sentence.
         label_names: what the labels 0, 1, 2, ... stand for.
+
+    >>> with open("train.txt", "w") as file:
+    ...     print("Ana/NOUN sings/VERB", file=file)
+    >>> sl.io.read_tagged("train.txt")
+    ([['Ana', 'sings']], [['NOUN', 'VERB']])
     """
     file = TokenFile(
         path,

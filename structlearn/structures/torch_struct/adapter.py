@@ -57,6 +57,11 @@ class TorchStruct(PartStructure):
         lengths: (B,). By default every row is full.
         backend: "auto" or "torch", which are the same. They run on any device.
         validate: whether to check values. If not, a row with a bad output gives NaN.
+
+    >>> scores = torch.zeros(1, 3, 3, 1)
+    >>> scores[0, 1, 2] = 1  # for joining the last two words
+    >>> sl.TorchStruct("TreeCRF", scores).argmax()[0, :, :2].tolist()
+    [[0, 2], [0, 0], [1, 2], [1, 1], [2, 2]]
     """
 
     kind: Literal["SemiMarkovCRF", "TreeCRF"]

@@ -87,6 +87,13 @@ class Localizer(Estimator):
     Attributes:
         model_: the fitted module.
         result_: the solver's `Result`, without its state; None after `load`.
+
+    >>> images = torch.zeros(4, 3, 64, 64)
+    >>> boxes = [[x, 16, x + 32, 48] for x in (0, 8, 16, 32)]
+    >>> for image, (x1, y1, x2, y2) in zip(images, boxes):
+    ...     image[:, y1:y2, x1:x2] = 1
+    >>> sl.Localizer().fit(list(images), boxes).score(list(images), boxes)
+    1.0
     """
 
     backbone: BackboneLike | None = None
