@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The torch to install, for example TORCH=torch==2.13.0.
 TORCH ?= torch
 
-.PHONY: demo test lint wheel-check
+.PHONY: demo docs test lint wheel-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/structlearn demo
@@ -17,6 +17,10 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
+# The manual as a searchable site, in build/site. A broken link is an error.
+docs: .venv-docs/installed
+	.venv-docs/bin/mkdocs build
+
 # Installs a built wheel with no extras, outside the checkout, and runs it there.
 wheel-check:
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" bash .ci/wheel-check
@@ -29,4 +33,11 @@ wheel-check:
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install -q "$(TORCH)" -e ".[dev]"
+	touch $@
+
+# The reference is read from the source, so this needs no torch.
+.venv-docs/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/pip install -q $$($(PYTHON) -c "import tomllib; \
+	  print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['docs'])")
 	touch $@

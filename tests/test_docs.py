@@ -1,20 +1,22 @@
-"""The README and the manual: their Python runs, their links hold, and the reference is current."""
+"""The README and the manual: their Python runs, their links hold, and the reference is whole."""
 
 import doctest
+import inspect
 import re
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
-from docs import make_api
+import structlearn as sl
 from tests.hf.encoders import write_encoder
 from tests.io.box_writers import write_voc
 from tests.localizer.scenes import small_backbone
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -59,8 +61,25 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def test_the_reference_is_current():
-    assert text(make_api.PAGE) == make_api.render(), "run: python -m docs.make_api"
+def public_names():
+    """Each public class and function, by its full name."""
+    found = {}
+    for name in [*sl.__all__, "hf"]:
+        value = getattr(sl, name)
+        if inspect.ismodule(value):
+            found |= {f"{value.__name__}.{n}": getattr(value, n) for n in value.__all__}
+        else:
+            found[f"structlearn.{name}"] = value
+    return found
+
+
+def test_the_reference_lists_every_public_name_once():
+    listed = re.findall(r"^::: (.*)", text(ROOT / "docs" / "api.md"), re.MULTILINE)
+    assert sorted(listed) == sorted(public_names())
+
+
+def test_every_public_name_has_an_example():
+    assert [name for name, value in public_names().items() if ">>> " not in value.__doc__] == []
 
 
 WITH_EXAMPLES = [p for p in sorted((ROOT / "structlearn").rglob("*.py")) if ">>> " in text(p)]
@@ -70,6 +89,8 @@ WITH_EXAMPLES = [p for p in sorted((ROOT / "structlearn").rglob("*.py")) if ">>>
 def test_the_examples_in_docstrings_run(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-    failed, attempted = doctest.testmod(import_module(name), optionflags=doctest.ELLIPSIS)
+    failed, attempted = doctest.testmod(
+        import_module(name), extraglobs={"sl": sl, "torch": torch}, optionflags=doctest.ELLIPSIS
+    )
     assert attempted
     assert not failed

@@ -1,0 +1,77 @@
+site_name: structlearn
+site_dir: build/site
+strict: true
+hooks: [docs/site/hooks.py]
+watch: [README.md, CONTRIBUTING.md, examples, notebooks, structlearn]
+
+validation:
+  links:
+    anchors: warn
+    unrecognized_links: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      slugify: !!python/object/apply:pymdownx.slugs.slugify { kwds: { case: lower } } # as GitHub's
+
+use_directory_urls: false # so that the pages open from the disk too
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: { warnings: false }
+            docstring_section_style: list
+            extensions: [docs/site/docstrings.py]
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_source: false
+
+not_in_nav: "*.py"
+
+nav:
+  - Home: README.md
+  - Learn:
+      - docs/concepts.md
+      - Notebooks:
+          - From perceptron to structured SVM: notebooks/1-perceptron-to-svm.ipynb
+          - Tagging: notebooks/2-tagging.ipynb
+          - Finding a face: notebooks/3-finding-a-face.ipynb
+          - Networks and structures: notebooks/4-networks-and-structures.ipynb
+          - CPU against CUDA: notebooks/5-cpu-and-cuda.ipynb
+      - docs/migrating.md
+  - Structures:
+      - docs/structures.md
+      - docs/trees.md
+      - docs/boxes.md
+  - Training:
+      - docs/solvers.md
+      - docs/torch-models.md
+      - docs/gpu.md
+      - docs/many-machines.md
+      - docs/plots.md
+  - Tasks:
+      - docs/tagging.md
+      - docs/labels.md
+      - docs/transformers.md
+      - docs/files.md
+      - docs/localizer.md
+      - docs/box-files.md
+  - Reference:
+      - docs/api.md
+      - docs/benchmarks.md
+      - docs/architecture.md
+      - CONTRIBUTING.md
