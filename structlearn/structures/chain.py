@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from math import inf
-from typing import Literal, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -14,25 +14,18 @@ from structlearn.kernels.chain import ops, paths, scanned
 from structlearn.kernels.chain.paths import ChainScores
 from structlearn.kernels.runtime.custom_ops import Reduction
 from structlearn.kernels.runtime.tracing import is_exporting_onnx
-from structlearn.padding import PAD
-from structlearn.structures.checks import (
-    Fault,
-    check_argument,
-    check_tensor,
-    cost_faults,
-    mask_faults,
-)
+from structlearn.structures.checks import Fault, check_argument, check_tensor
 from structlearn.structures.labelling import Labelling
-from structlearn.structures.mps import on_the_cpu
-from structlearn.structures.tensors import as_pytree, cast, score_fields, shallow_copy
+from structlearn.structures.nodes import LabelCosts, NodeLabelling
+from structlearn.structures.tensors import as_pytree, cast, score_fields
 
-ChainCosts = Literal["hamming", "normalized"] | Tensor
+ChainCosts = LabelCosts
 _DENSE = torch.strided
 
 
 @as_pytree
 @dataclass(eq=False)
-class Chain(Labelling):
+class Chain(NodeLabelling):
     """Scores for B sequences of T labels out of K. An output is (B, T), with -100 where masked.
 
     A sequence scores the sum of its emissions and transitions, the start score of its first label
@@ -117,22 +110,7 @@ class Chain(Labelling):
             check_argument("start", self.start, "floats", first, "emissions", (labels,))
         if self.end is not None:
             check_argument("end", self.end, "floats", first, "emissions", (labels,))
-        if self.mask is not None:
-            check_argument(
-                "mask", self.mask, "bools or 0/1 integers", first, "emissions", (rows, length)
-            )
-        if self.allowed is not None:
-            check_argument(
-                "allowed", self.allowed, "bools", first, "emissions", (rows, length, labels)
-            )
-        if not isinstance(self.costs, str):
-            check_argument(
-                "costs", self.costs, "numbers", first, "emissions", (labels,), (labels, labels)
-            )
-        elif self.costs not in ("hamming", "normalized"):
-            raise InputError(
-                f"costs must be 'hamming', 'normalized' or a tensor, got {self.costs!r}"
-            )
+        self._check_options("emissions", first)
 
     def parts(self, y: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         """How often each row of `y` (B, T) uses each of `scores`; all have a batch axis."""
@@ -144,25 +122,8 @@ class Chain(Labelling):
         path: Tensor = ops.viterbi(*chain._scores(), None, None, False, self.backend)
         return path
 
-    @on_the_cpu
-    def part_costs(self, y_true: Tensor) -> Tensor:
-        """What each label at each position adds to Δ(y_true, y): (B, T, K)."""
-        return paths.label_costs(self._scores(), y_true, *self._cost_rule()).to(self._dtype())
-
-    def unbatch(self, y: Tensor) -> list[Tensor]:
-        """The labels of `y` (B, T) at each row's unmasked positions."""
-        mask = self._mask()
-        return list(self._output(y, "y")[mask].split(mask.sum(1).tolist())) if len(mask) else []
-
     def _output_shape(self, y: Tensor, leading: bool) -> tuple[int, ...]:
         return self.emissions.shape[:2]
-
-    def _mask(self) -> Tensor:
-        if self.mask is None:
-            return self.emissions.new_ones(self.emissions.shape[:2], dtype=torch.bool)
-        return cast(self.mask, torch.bool)
-
-    _slots = _mask
 
     def _tensors(self) -> tuple[Tensor, ...]:
         start, end = self.start, self.end  # spelt out, as every call comes here several times
@@ -193,21 +154,6 @@ class Chain(Labelling):
         """What belongs to `scores`, out of one tensor for each of the kernels' four."""
         given = self.emissions, self.transitions, self.start, self.end
         return [each for each, scores in zip(four, given, strict=False) if scores is not None]
-
-    def _cost_rule(self) -> tuple[Tensor | None, bool]:
-        """The `costs` and `normalize` that kernels take."""
-        if isinstance(self.costs, str):
-            return None, self.costs == "normalized"
-        costs = self.costs.detach().to(self._dtype())
-        return (costs if costs.dim() == 2 else costs[:, None] * ~self._same_label()), False
-
-    def _same_label(self) -> Tensor:
-        return torch.eye(self.emissions.shape[2], dtype=torch.bool, device=self.emissions.device)
-
-    def _given(self, y: Tensor) -> Self:
-        chain, allowed = shallow_copy(self), self._allowed_by(y)
-        chain.allowed = allowed if self.allowed is None else allowed & self.allowed
-        return chain
 
     def _centred(self, dtype: torch.dtype = torch.float64) -> Self:
         return self._with_scores(self._of_given_scores(paths.centre(self._scores(dtype))[0]))
@@ -273,36 +219,6 @@ class Chain(Labelling):
     def _hidden_faults(self, y_true: Tensor, fused: bool) -> list[Fault]:
         checked = fused and self._leaves_the_mask_to_kernels()
         return self._cost_faults() if checked else self._setting_faults()
-
-    def _setting_faults(self) -> list[Fault]:
-        faults = mask_faults("mask", self.mask)
-        return faults if type(self.costs) is str else faults + self._cost_faults()
-
-    def _cost_faults(self) -> list[Fault]:
-        if isinstance(self.costs, str):
-            return []
-        return cost_faults(self.costs, self._same_label() if self.costs.dim() == 2 else None)
-
-    def _known_faults(self, y: Tensor) -> list[Fault]:
-        return [self._range_fault(y, "y")]
-
-    def _range_fault(self, y: Tensor, name: str) -> Fault:
-        num_labels = self.emissions.shape[2]
-        wrong = paths.out_of_range(y, self._mask(), num_labels) & (y != PAD)
-        limit = torch.full_like(y, num_labels - 1)
-        message = name + "[{index}] is {value[0]}, but labels run from 0 to {value[1]}"
-        return Fault(wrong, torch.stack([y, limit], -1), message)
-
-    def _output_faults(self, y: Tensor, name: str, may_be_absent: bool) -> list[Fault]:
-        mask = self._mask()
-        unknown = mask & (y == PAD)
-        if may_be_absent:
-            unknown = unknown & ~paths.is_absent(y, mask)[..., None]
-        message = (
-            "[{index}] is -100 at an unmasked position. Leave the position out of the chain with "
-            "mask=, or take its label as unknown with partial=True"
-        )
-        return [self._range_fault(y, name), Fault(unknown, y, name + message)]
 
     def _truth_faults(self, y_true: Tensor) -> list[Fault]:
         message = (

@@ -117,14 +117,16 @@ def path_counts(chain: ChainScores, labels: Tensor) -> list[Tensor]:
     ]
 
 
-def label_costs(chain: ChainScores, truth: Tensor, costs: Tensor | None, normalize: bool) -> Tensor:
-    """The cost of each label at each position: `truth` (..., B, T) to (..., B, T, K) float64."""
-    mask, num_labels = chain.mask, chain.emissions.shape[2]
+def label_costs(
+    mask: Tensor, num_labels: int, truth: Tensor, costs: Tensor | None, normalize: bool
+) -> Tensor:
+    """The cost of each label at each node of `mask` (B, ...), for `truth`: (..., K) float64."""
     truth = truth.clamp(0, num_labels - 1)
     labels = torch.arange(num_labels, device=mask.device)
     each = (truth[..., None] != labels if costs is None else costs[truth]).double()
     each = each.where(mask[..., None], 0)
-    return each / mask.sum(1)[:, None, None].clamp(min=1) if normalize else each
+    axes = tuple(range(1, mask.dim()))
+    return each / mask.sum(axes, keepdim=True)[..., None].clamp(min=1) if normalize else each
 
 
 def subtract_truth(

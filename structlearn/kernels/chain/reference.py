@@ -93,7 +93,7 @@ def viterbi(
         lattice = Lattice(chain)
         nodes, num_labels = lattice.nodes, lattice.num_labels
         if labels is not None:
-            added = paths.label_costs(chain, labels, costs, normalize)
+            added = paths.label_costs(chain.mask, emissions.shape[2], labels, costs, normalize)
             bad = paths.out_of_range(labels, mask, num_labels)
             nodes = (nodes + added).masked_fill(bad[:, :, None], -inf)
 
@@ -184,7 +184,7 @@ def margin(
     best = viterbi(*chain, labels if with_cost else None, costs, normalize)
     values = paths.path_score(chain, best)
     if with_cost:
-        each = paths.label_costs(chain, labels, costs, normalize)
+        each = paths.label_costs(chain.mask, emissions.shape[2], labels, costs, normalize)
         values = values + each.gather(2, best.clamp(min=0)[:, :, None]).sum((1, 2))
     gradients = paths.path_counts(chain, best) if need_gradients else []
     values, gradients = paths.subtract_truth(chain, labels, values, gradients)
