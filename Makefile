@@ -3,7 +3,7 @@ PYTHON ?= python3
 # The torch to install, for example TORCH=torch==2.13.0.
 TORCH ?= torch
 
-.PHONY: demo docs test lint wheel-check
+.PHONY: demo docs notebooks test lint wheel-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/structlearn demo
@@ -20,6 +20,9 @@ lint: .venv/installed
 # The manual as a searchable site, in build/site. A broken link is an error.
 docs: .venv-docs/installed
 	.venv-docs/bin/mkdocs build
+
+notebooks: .venv/installed
+	.venv/bin/python notebooks/run.py
 
 # Installs a built wheel with no extras, outside the checkout, and runs it there.
 wheel-check:

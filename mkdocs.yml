@@ -12,7 +12,7 @@ validation:
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+  features: [content.code.copy, navigation.footer, navigation.indexes, navigation.sections, search.highlight]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -47,6 +47,7 @@ nav:
   - Learn:
       - docs/concepts.md
       - Notebooks:
+          - notebooks/README.md
           - From perceptron to structured SVM: notebooks/1-perceptron-to-svm.ipynb
           - Tagging: notebooks/2-tagging.ipynb
           - Finding a face: notebooks/3-finding-a-face.ipynb

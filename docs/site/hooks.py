@@ -9,7 +9,13 @@ from pathlib import Path
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[2]
-MARKDOWN_AND_PICTURES = ("README.md", "CONTRIBUTING.md", "docs/*.md", "docs/**/*.png")
+MARKDOWN_AND_PICTURES = (
+    "README.md",
+    "CONTRIBUTING.md",
+    "docs/*.md",
+    "notebooks/*.md",
+    "docs/**/*.png",
+)
 CODE = ("examples/*.py", "notebooks/*.ipynb", "notebooks/*.py")
 
 
