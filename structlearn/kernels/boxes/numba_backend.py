@@ -55,9 +55,10 @@ class _Arrays(NamedTuple):
     ) -> tuple[Tensor, ...]:
         """See `grid.results`."""
         by_cell, by_size = gradients if needed else (np.empty(0), np.empty(0))
-        for row in np.isnan(values).nonzero()[0] if needed else ():
-            height, width = self.shapes[row].clip(0)
-            by_cell[row, :height, :width], by_size[row] = np.nan, 0
+        if needed:
+            for row in np.isnan(values).nonzero()[0]:
+                height, width = self.shapes[row].clip(0)
+                by_cell[row, :height, :width], by_size[row] = np.nan, 0
         kind = np.float64 if dtype is torch.float64 else np.float32
         arrays = values, by_cell.astype(kind, copy=False), by_size.astype(kind, copy=False)
         return tuple(map(torch.from_numpy, arrays))
@@ -119,7 +120,7 @@ def margin(
 ) -> tuple[Tensor, ...]:
     """See `reference.margin`."""
     maps, boxes = _Arrays.of(cells, size_scores, shapes), as_array(truths)
-    rivals = maps.search(boxes if with_cost else _NO_TRUTHS, costs, 1)[0]
+    found = maps.search(boxes if with_cost else _NO_TRUTHS, costs, 1)[0]
     values, gradients = np.empty(len(boxes)), maps.zero_gradients(need_gradients)
-    finish_margins(*maps[:3], boxes, rivals, float(costs) * with_cost, values, *gradients)
+    finish_margins(*maps[:3], boxes, found, float(costs) * with_cost, values, *gradients)
     return maps.results(values, gradients, need_gradients, cells.dtype)

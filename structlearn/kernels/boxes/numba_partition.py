@@ -107,8 +107,9 @@ def partition_rows(
                 scale = np.exp(sums[h, 0] - level) if sums[h, 1] > 0 else 0.0
                 total += scale * sums[h, 1]
                 _add_cover(covers[h], scale, top + h, scratch[WEIGHTS], by_column)
-                for w in range(min(grid.widest[h], widths.shape[1]) if scale > 0 else 0):
-                    by_size[row, h, w] += scale * widths[h, w]
+                if scale > 0:
+                    for w in range(min(grid.widest[h], widths.shape[1])):
+                        by_size[row, h, w] += scale * widths[h, w]
         values[row] = level + np.log(total)
         if values[row] > -inf:
             _scale(by_size[row], 1 / total)

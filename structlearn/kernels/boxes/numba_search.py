@@ -115,7 +115,9 @@ def _score_block(
         if largest(best) <= scores[0]:
             continue
         for w in range(count):
-            for lane in range(LANES if largest(load(by_width, (w, 0))) > scores[0] else 0):
+            if largest(load(by_width, (w, 0))) <= scores[0]:
+                continue
+            for lane in range(LANES):
                 if by_width[w, lane] > scores[0]:
                     y1 = top + lane
                     _replace_worst(
@@ -182,7 +184,7 @@ def search_rows(
 ) -> None:
     """Fill rows `first` to `last` of `found` (k, B, 4), which holds -100, best first.
 
-    Empty `truths` ask for the plain search.
+    With empty `truths` no cost is added.
     """
     k, (_, most_lines, most_columns) = len(found), cells.shape
     scratch = simd.aligned(3, most_columns, LANES)
@@ -202,7 +204,9 @@ def search_rows(
         overflowed = False
         for slot in range(k):
             overflowed |= scores[slot] == inf
-        for rank in range(0 if overflowed else k):
+        if overflowed:
+            continue
+        for rank in range(k):
             if scores[0] > -inf:
                 write_box(
                     found[k - 1 - rank, row], boxes[0, 0], boxes[0, 1], boxes[0, 2], boxes[0, 3]
@@ -240,7 +244,7 @@ def finish_margins(
     sizes: Array,
     shapes: Array,
     truths: Array,
-    rivals: Array,
+    found: Array,
     costs: float,
     values: Array,
     by_cell: Array,
@@ -248,11 +252,11 @@ def finish_margins(
 ) -> None:
     """Fill `values` (B,) with the losses, and add their gradients to any that are not empty."""
     for row in range(len(values)):
-        truth, rival = truths[row], rivals[row]
+        truth, best = truths[row], found[row]
         values[row] = nan
-        if rival[0] != PAD and is_placed(truth, shapes[row, 0], shapes[row, 1]):
+        if best[0] != PAD and is_placed(truth, shapes[row, 0], shapes[row, 1]):
             own_sizes = sizes[row if len(sizes) > 1 else 0]
-            loss = _add_box(cells[row], own_sizes, rival, 1.0, by_cell[row], by_size[row])
+            loss = _add_box(cells[row], own_sizes, best, 1.0, by_cell[row], by_size[row])
             loss -= _add_box(cells[row], own_sizes, truth, -1.0, by_cell[row], by_size[row])
             if -inf < loss < inf:
-                values[row] = max(loss + costs * (1 - _iou(truth, rival)), 0.0)
+                values[row] = max(loss + costs * (1 - _iou(truth, best)), 0.0)

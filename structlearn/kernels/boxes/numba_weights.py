@@ -73,10 +73,11 @@ def _sum_by_recurrence(scratch: Array, width: int, cover: Array) -> float:
         before = multiply_add(before, keeping, opening)
         store(scratch, (WEIGHTS, x, 0), before)
         total = multiply_add(before, load(scratch, (_CLOSING, x, 0)), total)
-    for x in range(width - 1 if len(cover) else -1, -1, -1):
-        keeping, closing = load(scratch, (_KEEPING, x + 1, 0)), load(scratch, (_CLOSING, x, 0))
-        after = multiply_add(after, keeping, closing)
-        store(cover, (x, 0), load(scratch, (WEIGHTS, x, 0)) * after)
+    if len(cover):
+        for x in range(width - 1, -1, -1):
+            keeping, closing = load(scratch, (_KEEPING, x + 1, 0)), load(scratch, (_CLOSING, x, 0))
+            after = multiply_add(after, keeping, closing)
+            store(cover, (x, 0), load(scratch, (WEIGHTS, x, 0)) * after)
     return float(simd.total(total))
 
 
@@ -132,8 +133,10 @@ def _sum_boxes(
             total = total + _weigh_by_factors(scratch, by_size, x1, count)
         else:
             total = total + weigh_each(scratch, by_size, shift, x1, count)
+        if len(cover) == 0:
+            continue
         wider = splat(scratch, 0.0)
-        for w in range(count - 1 if len(cover) else -1, -1, -1):
+        for w in range(count - 1, -1, -1):
             weight = load(scratch, (WEIGHTS, w, 0))
             wider = wider + weight
             store(cover, (x1 + w, 0), load(cover, (x1 + w, 0)) + wider)

@@ -232,5 +232,5 @@ def margin(
     gives NaN. A back end may pass the result of its own search to `grid.margin_of`, as here.
     """
     maps = Maps(cells, size_scores, shapes)
-    rivals = best_box(*maps, truths if with_cost else None, costs)
-    return grid.margin_of(maps, truths, rivals, costs, with_cost, need_gradients)
+    found = best_box(*maps, truths if with_cost else None, costs)
+    return grid.margin_of(maps, truths, found, costs, with_cost, need_gradients)

@@ -62,6 +62,23 @@ class _Call:
         work = rows * size * (per_position + per_edge * labels * labels * (1 if shared else 8))
         return run_rows(kernel, rows, work, self.batch, self.like, *arguments)
 
+    def cost_rule(self, labels: Tensor, costs: Tensor | None, normalize: bool) -> Addresses:
+        """The `rule` of `viterbi_rows`."""
+        return self.address(labels), self.address(costs, self.held[0].dtype), +normalize
+
+    def search(self, labels: Tensor | None, costs: Tensor | None, normalize: bool) -> Tensor:
+        """The best paths. Rows for which float32 has too few digits are searched in float64."""
+        rule = (0, 0, 0) if labels is None else self.cost_rule(labels, costs, normalize)
+        paths = empty_like(self.held[4], dtype=torch.int64)
+        if self.run(viterbi_rows, 25, 0.04, rule, paths.data_ptr()):
+            (emissions, transitions, start, end, mask), rows = self.held[:5], paths[:, 0] == RETRY
+            edges = transitions if transitions.dim() == 2 else transitions[rows]
+            wide = _Call(
+                emissions[rows].double(), edges.double(), start.double(), end.double(), mask[rows]
+            )
+            paths[rows] = wide.search(None if labels is None else labels[rows], costs, normalize)
+        return paths
+
     def results(self, need_gradients: bool) -> tuple[tuple[Tensor, ...], int, Addresses]:
         """Room for a value op's results, and the addresses of its values and its gradients."""
         rows, size, labels, shared = self.batch[5:9]
@@ -86,23 +103,7 @@ def viterbi(
     normalize: bool,
 ) -> Tensor:
     """See `reference.viterbi`."""
-    call = _Call(emissions, transitions, start, end, mask)
-    rule = (
-        (0, 0, 0)
-        if labels is None
-        else (call.address(labels), call.address(costs, emissions.dtype), +normalize)
-    )
-    paths = empty_like(call.held[4], dtype=torch.int64)
-    if call.run(viterbi_rows, 25, 0.04, rule, paths.data_ptr()):
-        rows = paths[:, 0] == RETRY
-        edges = transitions if transitions.dim() == 2 else transitions[rows]
-        wide = [scores.double() for scores in (emissions[rows], edges, start, end)]
-        truths = None if labels is None else labels[rows]
-        table = None if costs is None else costs.double()
-        paths[rows] = viterbi(
-            wide[0], wide[1], wide[2], wide[3], mask[rows], truths, table, normalize
-        )
-    return paths
+    return _Call(emissions, transitions, start, end, mask).search(labels, costs, normalize)
 
 
 def forward_backward(
@@ -138,12 +139,9 @@ def margin(
 ) -> tuple[Tensor, ...]:
     """See `reference.margin`."""
     call = _Call(emissions, transitions, start, end, mask)
-    held = call.held
-    best = viterbi(
-        held[0], held[1], held[2], held[3], held[4], labels if with_cost else None, costs, normalize
-    )
+    best = call.search(labels if with_cost else None, costs, normalize)
     results, values, gradients = call.results(need_gradients)
-    rule = call.address(labels), call.address(costs, emissions.dtype), +normalize
+    rule = call.cost_rule(labels, costs, normalize)
     margin_rows(call.batch, call.like, rule, with_cost, best.data_ptr(), values, gradients)
     return results
 

@@ -267,7 +267,9 @@ def _write_gradients(
             simd.store_first(of_emissions, at, num_labels - j, load(marginals, (t, j)))
     for j in range(num_labels):
         of_start[row, j], of_end[row, j] = marginals[0, j], marginals[len(marginals) - 1, j]
-    for i in range(num_labels if shared else 0):
+    if not shared:
+        return
+    for i in range(num_labels):
         for j in range(0, num_labels, lanes):
             simd.store_first(of_transitions, (row, 0, i, j), num_labels - j, load(counts, (i, j)))
             store(counts, (i, j), splat(counts, 0.0))

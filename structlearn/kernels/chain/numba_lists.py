@@ -78,10 +78,10 @@ def topk_rows(first: int, last: int, batch: Batch, like: Any, paths: Array, scor
             continue
         sound = not isnan(fill_lattice(emissions[row], positions, start, end, lattice))
         sound &= not isnan(max_forward(lattice, edges, shared, positions, table, shifts, arriving))
-        for rank in range(0 if sound else k):
-            scores[row, rank] = nan
-        if sound:
-            _offer(lattice[length - 1], -1, 0.0, -1, length - 1, scores[row], turns)
+        if not sound:
+            scores[row, :] = nan
+            continue
+        _offer(lattice[length - 1], -1, 0.0, -1, length - 1, scores[row], turns)
         for rank in range(k):
             score = scores[row, rank]
             if not score > -inf:
@@ -92,8 +92,8 @@ def topk_rows(first: int, last: int, batch: Batch, like: Any, paths: Array, scor
             for t in range(turn, 0, -1):
                 paths[rank, row, positions[t]] = label
                 if not shared:
-                    fill_column(edges[positions[t] - 1], label, shifts[t], reverse)
-                score_predecessors(lattice[t - 1], label, reverse, choices)
+                    fill_column(edges[positions[t] - 1], label, shifts[t], reverse[label])
+                score_predecessors(lattice[t - 1], reverse[label], choices)
                 label = first_with(choices, arriving[t, label])
                 _offer(choices, label, score, rank, t - 1, scores[row], turns)
             paths[rank, row, positions[0]] = label
@@ -158,7 +158,7 @@ def sample_rows(
                         store(weights, j, sent)
                 else:
                     if not shared:
-                        fill_column(edges[t - 1], label, shifts[step], reverse)
-                    score_predecessors(alpha[step - 1], label, reverse, weights)
+                        fill_column(edges[t - 1], label, shifts[step], reverse[label])
+                    score_predecessors(alpha[step - 1], reverse[label], weights)
                     exponentiate(weights, arriving[step, label], weights)
                 paths[i, row, before] = _draw(weights, num_labels, uniforms[i, row, before])

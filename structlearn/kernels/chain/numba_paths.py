@@ -73,9 +73,10 @@ def clear_row(row: int, values: Array, gradients: Gradients) -> None:
 def mark_bad(positions: Array, row: int, values: Array, of_emissions: Array) -> None:
     """Make a row NaN, with the gradients that `paths.results` describes."""
     values[row] = nan
-    for t in positions[: len(positions) if len(of_emissions) else 0]:
-        for j in range(of_emissions.shape[2]):
-            of_emissions[row, t, j] = nan
+    if len(of_emissions):
+        for t in positions:
+            for j in range(of_emissions.shape[2]):
+                of_emissions[row, t, j] = nan
 
 
 @helper
@@ -133,10 +134,11 @@ def margin_rows(
             margin = _score_difference(
                 emissions[row], edges, shared, start, end, positions, guess, truth
             )
-            cost = 0.0
-            for t in positions[: len(positions) if with_cost else 0]:
-                cost += label_cost(costs, truth[t], guess[t])
-            margin += cost / len(positions) if rule[2] else cost
+            if with_cost:
+                cost, normalize = 0.0, rule[2]
+                for t in positions:
+                    cost += label_cost(costs, truth[t], guess[t])
+                margin += cost / len(positions) if normalize else cost
         if not isfinite(margin):
             mark_bad(positions, row, values, gradients[0])
             continue

@@ -80,40 +80,42 @@ def max_forward(
     return min(fall, row_max(lattice[len(lattice) - 1]))
 
 
-@helper
-def best_path(lattice: Array, table: Array, arriving: Array, path: Array) -> bool:
-    """Search `lattice` (n, P), overwriting it, and fill `path` (n,). False if there is no path.
-
-    This is for a `table` that changes with every row, and so is not worth transposing.
-    """
-    for t in range(1, len(lattice)):
-        _advance(lattice, t, table, arriving)
-    label = path[len(lattice) - 1] = first_best(lattice[len(lattice) - 1])
-    for t in range(len(lattice) - 2 if label >= 0 else -1, -1, -1):
-        best, choice = lattice[t, 0] + table[0, label], 0
-        for i in range(1, len(table)):
-            score = lattice[t, i] + table[i, label]
-            choice = i if score > best else choice
-            best = score if score > best else best
-        label = path[t] = choice
-    return label >= 0
+@small_helper
+def fill_column(transitions: Array, label: int, shift: float, column: Array) -> None:
+    """Fill `column` (P,) with the edges into `label`, less the `shift` that centring took."""
+    for i in range(len(transitions)):
+        column[i] = transitions[i, label] - shift
+    for i in range(len(transitions), len(column)):
+        column[i] = -inf
 
 
 @small_helper
-def fill_column(transitions: Array, label: int, shift: float, reverse: Array) -> None:
-    """Fill one row of `reverse` from the table (K, K) of one position, which centring shifted."""
-    for i in range(reverse.shape[1]):
-        reverse[label, i] = transitions[i, label] - shift if i < len(transitions) else -inf
-
-
-@small_helper
-def score_predecessors(forward: Array, label: int, reverse: Array, out: Array) -> None:
-    """Fill `out` (P,) with `forward` (P,) plus the edges into `label`.
+def score_predecessors(forward: Array, column: Array, out: Array) -> None:
+    """Fill `out` (P,) with `forward` (P,) plus a `column` (P,) of the transitions.
 
     Finding the way back like this costs K a step, where storing it on the way out costs K².
     """
     for j in range(0, len(out), lane_count(out)):
-        store(out, j, load(forward, j) + load(reverse, (label, j)))
+        store(out, j, load(forward, j) + load(column, j))
+
+
+@helper
+def best_path(lattice: Array, table: Array, spare: Array, path: Array) -> bool:
+    """Search `lattice` (n, P), overwriting it, and fill `path` (n,). False if there is no path.
+
+    This is for a `table` that changes with every row, and so is not worth transposing.
+    """
+    last = len(lattice) - 1
+    for t in range(1, last + 1):
+        _advance(lattice, t, table, spare)
+    path[last] = first_best(lattice[last])
+    if path[last] < 0:
+        return False
+    for t in range(last, 0, -1):
+        fill_column(table, path[t], 0.0, spare)
+        score_predecessors(lattice[t - 1], spare, spare)
+        path[t - 1] = first_with(spare, row_max(spare))
+    return True
 
 
 @kernel
@@ -127,7 +129,7 @@ def viterbi_rows(
     chains = open_chains(batch, like)
     emissions, transitions, shared, start, end = chains[:5]
     labels, costs = open_labels(rule[0], chains), open_costs(rule[1], chains, like)
-    paths, (_, size, num_labels) = open_labels(out, chains), emissions.shape
+    paths, (_, size, num_labels), normalize = open_labels(out, chains), emissions.shape, rule[2]
     lanes, dtype, retry = lane_count(emissions), emissions.dtype, False
     tables = simd.aligned(2, num_labels, simd.padded(num_labels, emissions), dtype)
     lattices = simd.aligned(2, size, (num_labels + lanes - 1) // lanes * lanes, dtype)
@@ -144,11 +146,13 @@ def viterbi_rows(
         lattice, edges = lattices[0, :length], transitions[0 if shared else row]
         if length == 0 or isnan(fill_lattice(emissions[row], positions, start, end, lattice)):
             continue
-        for t in range(length if len(labels) else 0):
-            truth = labels[row, positions[t]]
-            sound &= 0 <= truth < num_labels
-            if sound:
-                add_costs(lattice[t], num_labels, truth, costs, 1 / length if rule[2] else 1.0)
+        if len(labels):
+            scale = 1 / length if normalize else 1.0
+            for t in range(length):
+                truth = labels[row, positions[t]]
+                sound &= 0 <= truth < num_labels
+                if sound:
+                    add_costs(lattice[t], num_labels, truth, costs, scale)
         fall = max_forward(lattice, edges, shared, positions, table, shifts, arriving)
         label = first_best(lattice[length - 1]) if sound and not isnan(fall) else -1
         if sound and fall < _STEEPEST_FALL and not simd.is_float64(emissions):
@@ -157,8 +161,8 @@ def viterbi_rows(
             for t in range(length - 1, 0, -1):
                 paths[row, positions[t]] = label
                 if not shared:
-                    fill_column(edges[positions[t] - 1], label, shifts[t], reverse)
-                score_predecessors(lattice[t - 1], label, reverse, arriving[0])
+                    fill_column(edges[positions[t] - 1], label, shifts[t], reverse[label])
+                score_predecessors(lattice[t - 1], reverse[label], arriving[0])
                 label = first_with(arriving[0], arriving[t, label])
             paths[row, positions[0]] = label
     return retry

@@ -77,7 +77,7 @@ def _load_transitions(corpus: Sequences, w: Array, table: Array) -> None:
 
 @helper
 def _prefetch_rows(corpus: Sequences, w: Array, first: int, last: int) -> None:
-    """Ask for the weights of these positions' features, which lie all over memory."""
+    """Prefetch the weights of these positions' features, which lie all over memory."""
     labels = corpus.num_labels
     for entry in range(corpus.starts[first], corpus.starts[last]):
         simd.prefetch(w, corpus.columns[entry] * labels)
@@ -223,11 +223,12 @@ def _score_slots(
     decoded: bool,
 ) -> None:
     truth = _path(corpus, example, outputs, TRUTH)
-    for t in range(0 if decoded else len(truth)):  # emissions matter only where a label is wrong
-        for slot in range(1, size):
-            if outputs.labels[outputs.bounds[block.members[slot]] + t] != truth[t]:
-                _emit(corpus, w, corpus.bounds[example] + t, block.work[t])
-                break
+    if not decoded:
+        for t in range(len(truth)):  # emissions matter only where a label is wrong
+            for slot in range(1, size):
+                if outputs.labels[outputs.bounds[block.members[slot]] + t] != truth[t]:
+                    _emit(corpus, w, corpus.bounds[example] + t, block.work[t])
+                    break
     for slot in range(1, size):
         path = _path(corpus, example, outputs, block.members[slot])
         block.violations[slot] += _score_difference(corpus, w, block.work, truth, path)

@@ -14,7 +14,7 @@ import numpy as np
 from numba.extending import overload
 
 from structlearn.kernels.runtime import simd
-from structlearn.kernels.runtime.compiled import Array, helper, kernel
+from structlearn.kernels.runtime.compiled import HELPER_OPTIONS, Array, allocating_helper, helper
 
 Corpus = Any
 TRUTH = -1
@@ -39,7 +39,7 @@ class Block(NamedTuple):
     work: Array  # the corpus's own
 
 
-@kernel
+@allocating_helper
 def new_block(corpus: Corpus, w: Array, slots: int) -> Block:
     """Scratch space for any example of the corpus."""
     rows, width = corpus.work_shape
@@ -68,7 +68,7 @@ def dot(w: Array, indices: Array, values: Array) -> float:
 def _by_corpus(declaration: Callable[..., Any]) -> Any:
     """`singledispatch` that kernels can call too. As in a `helper`, nothing may be allocated."""
     function = singledispatch(declaration)
-    overload(function, {"_nrt": False, "error_model": "numpy"}, strict=False)(
+    overload(function, {"error_model": "numpy", **HELPER_OPTIONS}, strict=False)(
         lambda corpus, *_: function.dispatch(corpus.instance_class)
     )
     return function

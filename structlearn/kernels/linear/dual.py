@@ -24,7 +24,13 @@ from structlearn.kernels.linear.corpus import (
     score_slots,
     write_difference,
 )
-from structlearn.kernels.runtime.compiled import Array, helper, kernel, small_helper
+from structlearn.kernels.runtime.compiled import (
+    Array,
+    allocating_helper,
+    helper,
+    kernel,
+    small_helper,
+)
 
 # Solving a block exactly is wasted while the others still move. So a visit ends after this many
 # steps, or once the block's gap has fallen to this share.
@@ -56,7 +62,7 @@ class _Direction(NamedTuple):
     homes: Array  # where each place is in the table
 
 
-@kernel
+@allocating_helper
 def _scratch(corpus: Corpus, dual: Dual, examples: Array) -> tuple[Block, _Direction]:
     """Room for the largest block of `examples`, with its true output and a new one."""
     largest, room = 0, 32
@@ -130,6 +136,7 @@ def _merge(indices: Array, values: Array, direction: _Direction) -> int:
 
 @small_helper
 def _shrink(value: float, l1: float) -> float:
+    """Soft thresholding."""
     return value - min(max(value, -l1), l1)
 
 

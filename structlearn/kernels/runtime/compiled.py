@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from structlearn.kernels.runtime.cache import KernelCache
+from structlearn.kernels.runtime.helper_compiler import HelperCompiler
 
 Array = NDArray[Any]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -20,6 +21,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 INTERPRETED: bool = numba.config.DISABLE_JIT  # type: ignore[attr-defined,unused-ignore]
 # No fastmath: it assumes that there are no infinities.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+HELPER_OPTIONS = {"pipeline_class": HelperCompiler, "no_cpython_wrapper": True, "_nrt": False}
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]
@@ -42,11 +44,19 @@ class _Announcer(event.Listener):  # type: ignore[misc]
 event.register("numba:compile", _Announcer())
 
 
+def _compile(function: Callable[..., Any], **options: Any) -> Any:
+    compiled = numba.njit(**_OPTIONS, **options)(function)
+    # Numba would compile it once more for each constant that a kernel passes.
+    resolve = compiled.get_call_template
+    compiled.get_call_template = lambda kinds, named: resolve([*map(unliteral, kinds)], named)
+    return compiled
+
+
 def kernel(function: _Function) -> _Function:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
     if INTERPRETED:
         return np.errstate(all="ignore")(function)
-    compiled = numba.njit(**_OPTIONS)(function)
+    compiled = _compile(function)
     with suppress(RuntimeError):  # no folder can be written, beside the code or in the user's home
         compiled._cache = KernelCache(function)
     return cast(_Function, compiled)
@@ -56,11 +66,12 @@ def helper(function: _Function, **options: bool) -> _Function:
     """Compile a function that only kernels call. It cannot allocate, so its views are free."""
     if INTERPRETED:
         return function
-    compiled = numba.njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS, **options)(function)
-    # Numba would compile it once more for each constant that it is passed.
-    resolve = compiled.get_call_template
-    compiled.get_call_template = lambda kinds, named: resolve([*map(unliteral, kinds)], named)
-    return cast(_Function, compiled)
+    return cast(_Function, _compile(function, **HELPER_OPTIONS | options))
+
+
+def allocating_helper(function: _Function) -> _Function:
+    """A `helper` that may make arrays, and so must count the references to its views."""
+    return helper(function, _nrt=True)
 
 
 def small_helper(function: _Function) -> _Function:

@@ -54,7 +54,8 @@ class CompiledSets(WorkingSets):
         outputs, violations = search_all(self.corpus, self.dual.w, with_cost=True)
         known = slacks(self.corpus, self.dual, self.everyone)[0]
         new = np.flatnonzero((violations > known + epsilon) & (self.dual.caps > 0))
-        self._add(new, select(outputs, new))
+        if len(new):  # never for `FrankWolfe`, which so compiles one kernel less
+            self._add(new, select(outputs, new))
         return Bracket(float((np.maximum(violations, known) * self.problem.sample_weight).sum()))
 
     def _adopt(self, owners: Array, outputs: Outputs) -> None:
