@@ -5,7 +5,7 @@ from itertools import compress
 from torch import Tensor, nn
 
 from structlearn.errors import InputError
-from structlearn.kernels.runtime.tracing import is_concrete
+from structlearn.kernels.runtime.tracing import is_concrete, refuse_torchscript
 from structlearn.losses import Reduction, crf_loss
 from structlearn.nn.parameters import zero_parameter
 from structlearn.structures.chain import Chain
@@ -37,6 +37,8 @@ class CRF(nn.Module):
     >>> sl.compat.CRF(2, batch_first=True).decode(torch.tensor([[[5.0, 0.0], [0.0, 5.0]]]))
     [[0, 1]]
     """
+
+    __prepare_scriptable__ = refuse_torchscript
 
     def __init__(self, num_tags: int, batch_first: bool = False) -> None:
         if num_tags <= 0:
@@ -109,7 +111,17 @@ class CRF(nn.Module):
             mask = mask.bool()
             first = mask[:, 0]
             if not (is_concrete(first) and all(first.tolist())):
-                message = "mask of the first timestep must all be on"
-                emissions = checked(emissions, [Fault(~first, first, message)])
+                emissions = _require_first_positions(emissions, first)
         start, end = self.start_transitions, self.end_transitions
         return Chain(emissions, self.transitions, start=start, end=end, mask=mask)
+
+
+def _require_first_positions(emissions: Tensor, first: Tensor) -> Tensor:
+    """`emissions`, after raising pytorch-crf's error unless all of the mask `first` (B,) is on."""
+    message = "mask of the first timestep must all be on"
+    remedy = "structlearn.nn.ChainLayer takes any mask, such as that of left padding"
+    if not is_concrete(first):
+        return checked(emissions, [Fault(~first, first, f"{message}; {remedy}")])
+    error = InputError(message)
+    error.add_note(remedy)  # so that the message stays that of pytorch-crf
+    raise error

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from structlearn.kernels.backends import Backend, check_backend
+from structlearn.kernels.runtime.tracing import refuse_torchscript
 from structlearn.models.steps import OffersSteps
 from structlearn.structures.checks import check_count
 
@@ -14,6 +15,8 @@ class LinearModel(OffersSteps):
     """Keeps the options that a model passes on to its structure. Tensor costs follow `to`."""
 
     costs: Any
+
+    __prepare_scriptable__ = refuse_torchscript
 
     def __init__(self, costs: Any, backend: Backend, validate: bool, **sizes: int) -> None:
         super().__init__()

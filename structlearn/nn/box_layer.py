@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend, check_backend
+from structlearn.kernels.runtime.tracing import refuse_torchscript
 from structlearn.nn.parameters import zero_parameter
 from structlearn.structures.boxes import Boxes, check_cost_scale
 from structlearn.structures.checks import check_count, check_shape, check_tensor
@@ -31,6 +32,8 @@ class BoxLayer(nn.Module):
     >>> boxes.argmax().shape
     torch.Size([2, 4])
     """
+
+    __prepare_scriptable__ = refuse_torchscript
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from structlearn.devices import on_device
 from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.backends import Backend, check_backend
+from structlearn.kernels.runtime.tracing import refuse_torchscript
 from structlearn.labels.constraints import Constraints
 from structlearn.nn.parameters import zero_parameter
 from structlearn.structures.chain import Chain, ChainCosts
@@ -31,6 +32,8 @@ class ChainLayer(nn.Module):
     >>> layer(torch.tensor([[[0.0, 1, 2], [0, 1, 2]]])).argmax()  # I-X may not come first
     tensor([[1, 2]])
     """
+
+    __prepare_scriptable__ = refuse_torchscript
 
     def __init__(
         self,

@@ -101,7 +101,7 @@ def test_the_pytorch_crf_stand_in_compiles():
     compiled = torch.compile(crf, fullgraph=True, backend="aot_eager")
     emissions, tags, mask = torch.randn(5, 3, 4), torch.randint(4, (5, 3)), torch.ones(5, 3).bool()
     assert_same(compiled(emissions, tags, mask), crf(emissions, tags, mask))
-    with pytest.raises(ValueError, match="first timestep"):
+    with pytest.raises(ValueError, match=r"first timestep.*ChainLayer"):
         compiled(emissions, tags, ~mask)
 
 

@@ -86,6 +86,24 @@ def test_errors_are_the_peers(mistake):
     assert str(ours.value) == str(theirs.value)
 
 
+def test_a_masked_first_position_is_sent_to_the_layer_that_takes_it():
+    with pytest.raises(ValueError, match=r"(?s)first timestep.*ChainLayer"):
+        CRF(4).decode(EMISSIONS, LATE)
+    path = sl.nn.ChainLayer(4)(EMISSIONS.transpose(0, 1), LATE.T).argmax()
+    assert torch.equal(path != -100, LATE.T.bool())
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.script")
+@pytest.mark.parametrize(
+    "layer", [CRF(4), sl.nn.ChainLayer(4), sl.nn.BoxLayer(4), sl.models.LinearChain(2, 4)]
+)
+def test_torchscript_is_refused_with_the_way_out(layer):
+    message = f"{type(layer).__name__} does not support TorchScript.*torch.export"
+    for module in (layer, torch.nn.Sequential(torch.nn.Linear(2, 4), layer)):
+        with pytest.raises(sl.errors.NotSupportedError, match=message):
+            torch.jit.script(module)
+
+
 def test_a_hole_in_the_mask_is_left_out_and_never_read():
     ours, peer = CRF(4), torchcrf.CRF(4)
     peer.load_state_dict(ours.state_dict())

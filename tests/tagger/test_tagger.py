@@ -164,6 +164,13 @@ def test_accuracy_on_real_treebanks(data, name, least):
     assert sl.Tagger().fit(*train).score(*test) >= least
 
 
+@pytest.mark.parametrize("text", ["John saw it", ["John saw it"]])
+@pytest.mark.parametrize("method", ["predict", "predict_marginals"])
+def test_raw_text_is_sent_to_find(method, text):
+    with pytest.raises(TypeError, match=r"must be a list.*'John saw it'.*Tagger\.find"):
+        getattr(sl.Tagger().fit(X, Y), method)(text)
+
+
 @pytest.mark.parametrize(
     ("x", "y", "message"),
     [

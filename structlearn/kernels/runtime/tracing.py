@@ -1,9 +1,13 @@
 """Whether a call is being run or traced."""
 
+from typing import NoReturn
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from structlearn.errors import NotSupportedError
 
 _ORDINARY = {Tensor, torch.nn.Parameter, type(None), bool, str}
 
@@ -47,3 +51,11 @@ def is_transformed() -> bool:
 def is_exporting_onnx() -> bool:
     """Whether `torch.onnx.export` is tracing the call. It cannot translate custom ops."""
     return is_compiling() and torch.onnx.is_in_onnx_export()
+
+
+def refuse_torchscript(module: torch.nn.Module) -> NoReturn:
+    """A module's `__prepare_scriptable__`, which `torch.jit.script` calls before all else."""
+    raise NotSupportedError(
+        f"{type(module).__name__} does not support TorchScript. Use torch.compile, torch.export "
+        "or torch.onnx.export, or script only the network that computes the scores"
+    )

@@ -30,14 +30,19 @@ _MOST_TEMPLATES, _MOST_DICT_KEYS = 1000, 100
 def as_sentences(sentences: Any, name: str) -> list[Sequence[Any]]:
     """A list of lists. A string where a list should be would be read letter by letter."""
     if isinstance(sentences, str) or not hasattr(sentences, "__iter__"):
-        raise InputTypeError(f"{name} must be a list of sentences, got {sentences!r:.60}")
+        raise _not_a_list(name, "must be a list of sentences", sentences)
     listed = [s.tolist() if hasattr(s, "tolist") else s for s in sentences]
     for index, sentence in enumerate(listed):
         if not isinstance(sentence, list | tuple):
-            raise InputTypeError(
-                f"{name}[{index}] must be a list with an item per token, got {sentence!r:.60}"
-            )
+            raise _not_a_list(f"{name}[{index}]", "must be a list with an item per token", sentence)
     return listed
+
+
+def _not_a_list(name: str, rule: str, got: Any) -> InputTypeError:
+    message = f"{name} {rule}, got {got!r:.60}"
+    if name.startswith("X") and isinstance(got, str):
+        message += ". Split it into tokens, or tag raw text with Tagger.find"
+    return InputTypeError(message)
 
 
 def paired(X: Any, y: Any, name: str = "y") -> tuple[Sentences, Sentences]:
