@@ -6,7 +6,7 @@ Names load on first use, so that importing the package does not import torch.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from structlearn.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from structlearn import compat as compat

@@ -1,6 +1,7 @@
 """Each layer of the package imports only from itself and those below it."""
 
 import ast
+import pkgutil
 from pathlib import Path
 
 import structlearn
@@ -23,7 +24,7 @@ LAYERS = [
         "optional",
         "padding",
         "labels",
-        "__version__",
+        "version",
     },
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
@@ -38,14 +39,23 @@ def imported_names(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def depth_of(name):
+    """The package itself, and any name that only its `__init__` defines, are at the top."""
+    return DEPTH.get([*name.split("."), "__init__"][1], 0)
+
+
 def test_imports_go_only_downwards():
     package = Path(structlearn.__file__).parent
     upwards = [
         f"{path.relative_to(package)} imports {name}"
         for path in package.rglob("*.py")
         for name in imported_names(path)
-        if name.startswith("structlearn.")
-        and DEPTH[name.split(".")[1]]
-        < DEPTH[path.relative_to(package).parts[0].removesuffix(".py")]
+        if name.split(".")[0] == "structlearn"
+        and depth_of(name) < DEPTH[path.relative_to(package).parts[0].removesuffix(".py")]
     ]
     assert upwards == []
+
+
+def test_every_module_has_a_layer():
+    modules = {module.name for module in pkgutil.iter_modules(structlearn.__path__)}
+    assert modules <= DEPTH.keys()

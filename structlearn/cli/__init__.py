@@ -2,20 +2,22 @@
 
 import argparse
 import atexit
+import errno
 import gc
 import io
 import logging
 import os
+import platform
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from structlearn import __version__
 from structlearn.cli.common import describe_error, say
 from structlearn.errors import StructlearnError
 from structlearn.io.signals import on_interrupt
+from structlearn.version import __version__
 
 _KILLED_BY, _SIGPIPE = 128, 13  # a shell reports 128 plus the signal
 
@@ -44,10 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             status: int = arguments.run(arguments) or 0
         sys.stdout.flush()
         return status
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
-        return _KILLED_BY + _SIGPIPE
     except (StructlearnError, OSError, MemoryError) as error:
+        if _is_closed_pipe(error):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+            return _KILLED_BY + _SIGPIPE
         say(f"error: {describe_error(error)}")
         return 1
     except KeyboardInterrupt:
@@ -55,6 +57,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _KILLED_BY + (received[0] if received else signal.SIGINT)
     finally:
         log.removeHandler(handler)
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows reports one as EINVAL. It does so for a bad file name too, but then names it."""
+    unnamed = isinstance(error, OSError) and (error.errno, error.filename) == (errno.EINVAL, None)
+    return isinstance(error, BrokenPipeError) or (unnamed and platform.system() == "Windows")
 
 
 def _collect_garbage_rarely() -> None:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from structlearn import __version__
 from structlearn.kernels.backends import (
     CompileError,
     automatic_backend,
@@ -22,6 +21,7 @@ from structlearn.losses import crf_loss, hinge_loss
 from structlearn.structures.boxes import Boxes
 from structlearn.structures.chain import Chain
 from structlearn.structures.dependencies import Dependencies
+from structlearn.version import __version__
 
 _TOLERANCE = 1e-4
 _CPU = torch.device("cpu")

@@ -45,7 +45,7 @@ def make_solver(name: str, loss: str | None, **settings: Any) -> "Solver":
 
     With `partial`, it takes outputs that have unknown parts: a dual solver runs inside `Latent`.
     """
-    from structlearn import solvers
+    import structlearn.solvers as solvers
     from structlearn.solvers.base import DualSolver
 
     kind = getattr(solvers, SOLVERS[name][0])

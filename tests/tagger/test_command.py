@@ -1,8 +1,11 @@
 """`structlearn tag`."""
 
+import errno
 import gzip
 import io
 import json
+import os
+import platform
 import signal
 import subprocess
 import sys
@@ -144,11 +147,29 @@ def test_bad_input_gets_one_line_and_damages_nothing(run, tmp_path, command, mes
 def test_a_closed_pipe_ends_quietly(run, tmp_path):
     (tmp_path / "long.txt").write_text(columns() * 20_000, "utf-8")
     command = [*PROGRAM, "tag", "predict", "model", "long.txt"]
-    subprocess.run(command, capture_output=True, check=True)  # a first run announces compilation
+    run("predict", "model", "train.txt")  # a first run announces compilation
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+@pytest.mark.parametrize(
+    ("system", "filename", "status"),
+    [("Windows", None, 141), ("Windows", "a?b", 1), ("Linux", None, 1)],
+)
+def test_a_closed_pipe_on_windows(run, monkeypatch, tmp_path, system, filename, status):
+    class Closed(io.FileIO):
+        def write(self, data):
+            if os.path.samestat(os.fstat(self.fileno()), os.stat(os.devnull)):
+                return len(data)
+            raise OSError(errno.EINVAL, "Invalid argument", filename)
+
+    with monkeypatch.context() as patch, io.TextIOWrapper(Closed(tmp_path / "pipe", "w")) as pipe:
+        patch.setattr(platform, "system", lambda: system)
+        patch.setattr(sys, "stdout", pipe)
+        said = run("predict", "model", "train.txt", status=status).err
+    assert ("Invalid argument" in said) == (status == 1)
 
 
 def test_ctrl_c_saves_the_best_model_and_the_run_resumes(run, tmp_path):

@@ -6,13 +6,12 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from structlearn import metrics
 from structlearn.errors import DataWarning, FileFormatError, InputError
 from structlearn.io.output import open_output
 from structlearn.io.text import PathLike
 from structlearn.io.tokens import Sentence, TokenFile
 from structlearn.io.tokens.formulas import FormulaGuard
-from structlearn.labels import spans
+from structlearn.labels import metrics, spans
 from structlearn.tasks.tagging.feature_columns import as_tokens, feature_columns
 from structlearn.tasks.tagging.linear import LinearScorer
 from structlearn.tasks.tagging.tagger import Tagger
