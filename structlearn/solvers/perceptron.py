@@ -73,10 +73,13 @@ class _PerceptronRun(Run):
 
     def check(self) -> tuple[Bracket, None]:
         loss = self._loss()
-        for _ in range(_MAX_DOUBLINGS if self.converged and len(self._lag) else 0):
-            if loss.found > 0:  # further passes would be clean too, so they need only be counted
-                self._visits *= 2
-                loss = self._loss()
+        if self.converged and len(self._lag):
+            # The mean may still make mistakes that the last weights do not. Further passes would
+            # move it towards those without an update, so they need only be counted.
+            for _ in range(_MAX_DOUBLINGS):
+                if loss.found > 0:
+                    self._visits *= 2
+                    loss = self._loss()
         return loss, None
 
     def _loss(self) -> Bracket:

@@ -80,8 +80,8 @@ class ConlluPlus(Conllu):
             raise self.error("the columns change here; keep the parts in separate files", number)
         return super().is_comment(line, sentence)
 
-    def output_column(self, asked: str | None, trained: str | None) -> int | str:
-        name = asked or (trained if trained and not trained.isdecimal() else PREDICTED)
+    def output_column(self, requested: str | None, trained: str | None) -> int | str:
+        name = requested or (trained if trained and not trained.isdecimal() else PREDICTED)
         return self.column(name) if name.lower() in self.names or name.isdecimal() else name
 
     def render(self, sentence: Sentence, labels: Sequence[str], column: int | str) -> str:

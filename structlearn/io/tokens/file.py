@@ -8,9 +8,9 @@ from itertools import chain, islice
 from structlearn.errors import DataWarning
 from structlearn.io.text import PathLike, display_name, read_lines
 from structlearn.io.tokenizer import Tokenizer
-from structlearn.io.tokens.doubts import doubts, doubts_of_default
 from structlearn.io.tokens.formats import detect_layout
 from structlearn.io.tokens.layout import PREDICTED, Sample, Sentence
+from structlearn.io.tokens.misreadings import signs_of_misreading, signs_of_other_label_column
 from structlearn.io.tokens.table import Table
 
 _LINES_TO_DETECT_FROM, _SENTENCES_TO_JUDGE_BY = 2000, 200
@@ -101,8 +101,9 @@ class TokenFile:
         self._check(*table[:2])
         if self._label_names is not None:
             table[1] = self._named(table[1], self._label_names)
-        for doubt in chain(doubts(layout, *table[:2]), doubts_of_default(layout, first)):
-            warnings.warn(f"{self.name}: {doubt}", DataWarning, stacklevel=3)
+        signs = signs_of_misreading(layout, *table[:2])
+        for sign in chain(signs, signs_of_other_label_column(layout, first)):
+            warnings.warn(f"{self.name}: {sign}", DataWarning, stacklevel=3)
         return tuple(table)
 
     def describe(self, words: list[list[str]], labels: list[list[str]], scheme: str | None) -> str:

@@ -53,9 +53,9 @@ def detect_layout(sample: Sample, format: str) -> Layout:
     if format == "auto":
         _refuse_unread(sample)
     for kind in _LAYOUTS:
-        is_asked = format == kind.format
-        is_possible = is_asked or format == "auto" or (format, kind) == ("conllu", ConlluPlus)
-        if is_possible and (layout := kind.detect(sample, is_asked)):
+        is_requested = format == kind.format
+        is_possible = is_requested or format == "auto" or (format, kind) == ("conllu", ConlluPlus)
+        if is_possible and (layout := kind.detect(sample, is_requested)):
             return layout
     raise FileFormatError(sample.name, f"this is not in the format {format}")
 

@@ -17,8 +17,8 @@ class FormulaGuard:
     """
 
     def __init__(self, separator: str, path: PathLike | None, escape: bool) -> None:
-        is_asked = escape or str(path).lower().removesuffix(".gz").endswith((".csv", ".tsv"))
-        self._is_on = separator in CSV_SEPARATORS or (separator == "\t" and is_asked)
+        is_requested = escape or str(path).lower().removesuffix(".gz").endswith((".csv", ".tsv"))
+        self._is_on = separator in CSV_SEPARATORS or (separator == "\t" and is_requested)
         self._escape, self._count, self._first = escape, 0, ""
         apart = re.escape(separator)
         self._cell = re.compile(rf'"((?:[^"\n]|"")*+)"(?=[{apart}\n])|[^{apart}\n]+')

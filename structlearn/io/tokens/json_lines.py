@@ -49,9 +49,9 @@ class JsonLines(Records):
         super().__init__(sample, keys)
         self.keys, self._may_replace = keys, True
 
-    def output_column(self, asked: str | None, trained: str | None) -> int | str:
-        self._may_replace = bool(asked)
-        return super().output_column(asked, trained)
+    def output_column(self, requested: str | None, trained: str | None) -> int | str:
+        self._may_replace = bool(requested)
+        return super().output_column(requested, trained)
 
     def records(self, lines: Lines) -> Iterator[Sentence]:
         """A sentence without words for each line, with its object unless the line is blank."""

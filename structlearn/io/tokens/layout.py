@@ -88,9 +88,9 @@ class Layout(ABC):
     def render(self, sentence: Sentence, labels: Sequence[str], column: int | str) -> str:
         """The sentence's lines again, with `labels` in a column, or in a new one of that name."""
 
-    def output_column(self, asked: str | None, trained: str | None) -> int | str:
+    def output_column(self, requested: str | None, trained: str | None) -> int | str:
         """Where predictions go, given the user's column and the name of the model's."""
-        return self.column(asked) if asked else PREDICTED
+        return self.column(requested) if requested else PREDICTED
 
     def cells(self, sentence: Sentence, column: int) -> list[str]:
         """One column of the sentence's words. An empty cell is an error."""

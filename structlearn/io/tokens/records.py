@@ -70,8 +70,9 @@ class Records(Layout):
             raise self.error(problem, sentence.first_line)
         return items
 
-    def output_column(self, asked: str | None, trained: str | None) -> int | str:
-        if asked:
-            return self.column(asked) if asked.lower() in self.names or asked.isdecimal() else asked
+    def output_column(self, requested: str | None, trained: str | None) -> int | str:
+        if requested:
+            exists = requested.lower() in self.names or requested.isdecimal()
+            return self.column(requested) if exists else requested
         name = trained or next((self.names[c] for c in labels_named(self.names)), "tags")
         return PREDICTED if name in self.names else name

@@ -160,9 +160,9 @@ class JsonSpans(JsonLines):
             raise self.error(f"{self.title(column)} holds spans, not a cell for each word")
         return [row[min(column, 1)] for row in sentence.rows]
 
-    def output_column(self, asked: str | None, trained: str | None) -> int | str:
-        column = super().output_column(asked, trained)
-        if asked:
+    def output_column(self, requested: str | None, trained: str | None) -> int | str:
+        column = super().output_column(requested, trained)
+        if requested:
             return column
         return PREDICTED if self._is_labelled else self.label_column or "spans"
 

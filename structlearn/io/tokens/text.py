@@ -33,7 +33,7 @@ class Text(Layout):
         for number, line in lines:
             yield Sentence(number, [line], [[word] for word in _tokens(line)], raw_text=line)
 
-    def output_column(self, asked: str | None, trained: str | None) -> int | str:
+    def output_column(self, requested: str | None, trained: str | None) -> int | str:
         return PREDICTED
 
     def render(self, sentence: Sentence, labels: Sequence[str], column: int | str) -> str:
@@ -109,9 +109,9 @@ class WordTag(Layout):
             return [token[:-2], self.mark]
         return token.rsplit(self.mark, self.width - 1)
 
-    def output_column(self, asked: str | None, trained: str | None) -> int | str:
+    def output_column(self, requested: str | None, trained: str | None) -> int | str:
         is_known = trained is not None and trained in map(str, range(2, self.width + 1))
-        return self.column(asked or (str(trained) if is_known else self.width))
+        return self.column(requested or (str(trained) if is_known else self.width))
 
     def render(self, sentence: Sentence, labels: Sequence[str], column: int | str) -> str:
         self.check_labels(labels, " ", sentence.first_line)

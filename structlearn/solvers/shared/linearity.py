@@ -38,19 +38,20 @@ def require_linear(problem: Problem) -> None:
                     if searched and "NaN" in str(error):  # the data gave finite scores before
                         raise _not_linear(example[0]) from error
                     raise
-                rises = as_array(found.violations.double() - found.costs)
-                require_agreement(example, psi, as_array(w[torch.from_numpy(psi.indices)]), rises)
+                margins = as_array(found.costs - found.violations.double())
+                used = as_array(w[torch.from_numpy(psi.indices)])
+                require_linear_scores(example, psi, used, margins)
 
 
-def require_agreement(examples: Array, psi: Constraints, w: Array, rises: Array) -> None:
-    """Raise unless `psi`, taken at zero, gives the model's F(y) − F(y*), which are `rises`.
+def require_linear_scores(examples: Array, psi: Constraints, w: Array, margins: Array) -> None:
+    """Raise unless `psi`, taken at zero, gives the model's `margins`, F(y*) − F(y).
 
     `w` holds the weights at `psi.indices`.
     """
     terms = psi.values * w
     sums, sizes = (np.bincount(psi.rows, t, len(examples)) for t in (terms, abs(terms)))
     tolerance = 2e-3 * (1 + abs(psi.margins) + sizes)
-    for index in examples[~(abs(psi.margins + sums + rises) <= tolerance)]:
+    for index in examples[~(abs(psi.margins + sums - margins) <= tolerance)]:
         raise _not_linear(index)
 
 

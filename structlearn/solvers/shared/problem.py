@@ -145,11 +145,11 @@ class Problem:
         s = run_model(self.model, self.take(batch))
         return s._centred() if self._centre and isinstance(s, PartStructure) and s._derived else s
 
-    def query(self, batch: Batch, question: Callable[[Structure, Tensor], _Answer]) -> _Answer:
-        """`question(structure, y_true)` at the model's weights."""
+    def query(self, batch: Batch, compute: Callable[[Structure, Tensor], _Answer]) -> _Answer:
+        """`compute(structure, y_true)` at the model's weights."""
         try:
             structure = self.structure(batch)
-            answer = question(structure, batch.y)
+            answer = compute(structure, batch.y)
             self._check_lengths(batch, structure)
             return answer
         except StructlearnError as error:
@@ -175,7 +175,7 @@ class Problem:
         """The most violated outputs. Only if `bounded` is an inexact search asked for its bound."""
         with_cost = self.objective.loss == "hinge"
 
-        def question(s: Structure, y: Tensor) -> tuple[Found, bool]:
+        def compute(s: Structure, y: Tensor) -> tuple[Found, bool]:
             best = s.loss_augmented_argmax(y) if with_cost else s.argmax()
             truth, scores, costs = s._compare(y, best, with_cost)
             violations = scores - truth + costs
@@ -186,10 +186,10 @@ class Problem:
             rounding = _ROUNDING * (1 + truth.detach().abs())
             return Found(best, violations, costs, ceilings, rounding), s.exact
 
-        found, exact = self.query(batch, question)
+        found, exact = self.query(batch, compute)
         if not self._centre and found.rounding.max() > _ROUNDING * _LARGE:  # as from a mask of -1e9
             self._centre = True
-            found, exact = self.query(batch, question)
+            found, exact = self.query(batch, compute)
         if not found.violations.isfinite().all():
             self.query(batch, hinge_loss)  # says where, if a true output is forbidden
             self._require_finite(batch, found.violations)
@@ -212,10 +212,10 @@ class Problem:
 
     def violations(self, batch: Batch, y: Tensor) -> tuple[Tensor, Tensor]:
         """The costs and the violations of the outputs `y`, each (B,)."""
-        costs, rises = self.query(batch, lambda s, t: (s.cost(t, y), s.score(y) - s.score(t)))
-        return costs, costs + rises
+        costs, margins = self.query(batch, lambda s, t: (s.cost(t, y), s.score(t) - s.score(y)))
+        return costs, costs - margins
 
-    def challenge(self, index: int, output: Array) -> None:
+    def require_within_bound(self, index: int, output: Array) -> None:
         """Raise if `output` is more violated than the example's search, or its bound, allows."""
         batch = self.batch(np.array([index]))
         found = self.search(batch, bounded=True)
@@ -231,7 +231,7 @@ class Problem:
         """The finite, differentiable losses (B,), and if they are inexact, their ceilings (B,)."""
         objective = self.objective
 
-        def question(s: Structure, y: Tensor) -> tuple[Tensor, Tensor | None]:
+        def compute(s: Structure, y: Tensor) -> tuple[Tensor, Tensor | None]:
             losses = objective.losses(s, y)
             if s.exact or objective.loss == "crf" or not bounded:
                 return losses, None
@@ -239,7 +239,7 @@ class Problem:
                 return losses, torch.full_like(losses, inf)
             return losses, self._ceilings(s, y)
 
-        losses, ceilings = self.query(batch, question)
+        losses, ceilings = self.query(batch, compute)
         sound = losses.isfinite() & (losses >= 0)
         if not (sound if ceilings is None else sound & (ceilings >= losses)).all():
             if objective.loss != "crf" and not objective.flags:
@@ -298,7 +298,7 @@ class Problem:
         They are random projections of each example's score and hinge at fixed weights.
         """
 
-        def question(s: Structure, y: Tensor) -> list[Tensor]:
+        def compute(s: Structure, y: Tensor) -> list[Tensor]:
             if "partial" in self.objective.flags:
                 return [self.objective.losses(s, y)] * 2
             score = s.score(y)  # an inexact search need not give the same answer twice
@@ -310,7 +310,7 @@ class Problem:
         try:
             with self.ranks.together(), torch.no_grad():
                 for batch in self.batches:
-                    found = torch.stack(self.query(batch, question))
+                    found = torch.stack(self.query(batch, compute))
                     signature[:2, batch.indices] = as_array(found.double())
         finally:
             self.weights.write(before)

@@ -12,7 +12,7 @@ from structlearn.kernels.linear.stored import Vectors, close_up
 from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.packed import bounds_of
 from structlearn.solvers.shared.differences import Differences
-from structlearn.solvers.shared.linearity import require_agreement, require_linear
+from structlearn.solvers.shared.linearity import require_linear, require_linear_scores
 from structlearn.solvers.shared.monitor import Monitor
 from structlearn.solvers.shared.objective import Bracket
 from structlearn.solvers.shared.problem import Batch, Problem
@@ -67,9 +67,9 @@ class StoredSets(WorkingSets):
         best, *numbers = problem.search(batch, bounded)
         violations, costs, ceilings, rounding = as_array(torch.stack([v.double() for v in numbers]))
         known, entries = slacks(self.corpus, self.dual, examples)
-        if (doubts := known - ceilings - rounding).max() > 0:
-            row = doubts.argmax()
-            problem.challenge(
+        if (overshoots := known - ceilings - rounding).max() > 0:
+            row = overshoots.argmax()
+            problem.require_within_bound(
                 examples[row], self._output(examples[row], self.dual.outputs, entries[row])
             )
         outputs, weights = problem.unstack(examples, best), problem.sample_weight[examples]
@@ -95,7 +95,8 @@ class StoredSets(WorkingSets):
         self.problem.weights.write(None)  # where the violation is the offset
         psi = self._differences.find(new.owners, new.outputs)
         if new.violations is not None:
-            require_agreement(new.owners, psi, self.dual.w[psi.indices], new.violations - new.costs)
+            margins = new.costs - new.violations
+            require_linear_scores(new.owners, psi, self.dual.w[psi.indices], margins)
         sizes, old = np.bincount(psi.rows, minlength=len(new.owners)), self.corpus
         bounds = old.bounds[self.count] + bounds_of(sizes)
         self.corpus = Vectors(

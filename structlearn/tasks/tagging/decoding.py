@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from structlearn import metrics
 from structlearn.errors import InputError
 from structlearn.kernels.runtime.compiled import Array, as_array
+from structlearn.labels import metrics
 from structlearn.padding import PAD
 from structlearn.structures.chain import Chain
 from structlearn.tasks.tagging.label_set import LabelSet
@@ -19,13 +19,13 @@ _Answer = TypeVar("_Answer")
 
 
 def for_each(
-    scorer: Scorer, xs: Sequence[Any], question: Callable[[Chain, Array], Iterable[_Answer]]
+    scorer: Scorer, xs: Sequence[Any], compute: Callable[[Chain, Array], Iterable[_Answer]]
 ) -> list[_Answer]:
-    """Each sentence's answer, from `question(chain, indices)` for batches of like length."""
+    """Each sentence's answer, from `compute(chain, indices)` for batches of like length."""
     answers: dict[int, _Answer] = {}
     with torch.no_grad():
         for indices, chain in scorer.chains(xs):
-            answers.update(zip(indices.tolist(), question(chain, indices), strict=True))
+            answers.update(zip(indices.tolist(), compute(chain, indices), strict=True))
     return [answers[index] for index in range(len(xs))]
 
 

@@ -65,8 +65,10 @@ class Lexicon:
         """The class, start and end of each phrase that no other of its class contains."""
         lines, covered = self.lines, dict[str, int]()
         for start, word in enumerate(words):
+            if not word:
+                continue
             text, longest = "", {}
-            for end in range(start + 1, len(words) + 1 if word else 0):
+            for end in range(start + 1, len(words) + 1):
                 text += words[end - 1]
                 at = bisect_left(lines, text)
                 if at == len(lines) or not lines[at].startswith(text):

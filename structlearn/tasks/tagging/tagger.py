@@ -353,11 +353,11 @@ class Tagger(Estimator):
         return self._fitted().encode(self._tokens(X))
 
     def _for_each(
-        self, X: Sentences, question: Callable[[Chain], Iterable[_Answer]]
+        self, X: Sentences, compute: Callable[[Chain], Iterable[_Answer]]
     ) -> list[_Answer]:
         """Each sentence's answer, from its chain at the calibrated temperature."""
         xs, scaled = self._encode(X), (self._calibration or Calibration()).scaled
-        return decoding.for_each(self._scorer, xs, lambda chain, _: question(scaled(chain)))
+        return decoding.for_each(self._scorer, xs, lambda chain, _: compute(scaled(chain)))
 
     @classmethod
     def load(cls, path: PathLike, *, device: str | torch.device = "cpu") -> Self:

@@ -17,7 +17,7 @@ _CHOOSE = "Choose the columns with --word and --label, or the format with --form
 Cells = Sequence[Sequence[str]]
 
 
-def doubts(layout: Layout, words: Cells, labels: Cells) -> Iterator[str]:
+def signs_of_misreading(layout: Layout, words: Cells, labels: Cells) -> Iterator[str]:
     """What looks wrong in the words and labels of each sentence."""
     counts = Counter(chain.from_iterable(labels))
     total = counts.total()
@@ -87,7 +87,7 @@ def _of_columns(
             )
 
 
-def doubts_of_default(layout: Layout, first: Sequence[Sentence]) -> Iterator[str]:
+def signs_of_other_label_column(layout: Layout, first: Sequence[Sentence]) -> Iterator[str]:
     """Signs in the first sentences that the labels are not in the last column."""
     if not isinstance(layout, Columns) or layout.names or layout.width < 3:
         return
