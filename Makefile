@@ -1,16 +1,30 @@
-# `make demo` and `make test` each make their own virtual environment.
+# Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 # The torch to install, for example TORCH=torch==2.13.0.
 TORCH ?= torch
 
-.PHONY: demo docs notebooks test lint wheel-check
+# Few of the installed modules are ever imported, so Python compiles each on first use.
+INSTALL = pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+# One thread per test process: torch's idle threads spin, and would starve the other processes.
+PYTEST = pytest -q -n auto --maxprocesses 4 --dist worksteal
+test test-slow test-floors: export OMP_NUM_THREADS = 1
+
+.PHONY: demo docs lint notebooks test test-floors test-slow wheel-check
 
 demo: .venv-demo/installed
 	.venv-demo/bin/structlearn demo
 
-# One thread per test process: torch's idle threads spin, and would starve the other processes.
 test: .venv/installed
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	.venv/bin/$(PYTEST) -m "not slow"
+
+# Real data, notebooks, examples, compilers and several processes.
+test-slow: .venv/installed
+	.venv/bin/$(PYTEST) -m slow
+
+# The oldest version of each dependency. Those have wheels for PYTHON=python3.11 and python3.12.
+test-floors: .venv-floors/installed
+	.venv-floors/bin/$(PYTEST) -m "not slow" --ignore tests/gpu
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -30,17 +44,23 @@ wheel-check:
 
 .venv-demo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install -q "$(TORCH)" -e .
+	.venv-demo/bin/$(INSTALL) "$(TORCH)" -e .
 	touch $@
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q "$(TORCH)" -e ".[dev]"
+	.venv/bin/$(INSTALL) "$(TORCH)" -e ".[dev]"
 	touch $@
 
 # The reference is read from the source, so this needs no torch.
 .venv-docs/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-docs
-	.venv-docs/bin/pip install -q $$($(PYTHON) -c "import tomllib; \
+	.venv-docs/bin/$(INSTALL) $$($(PYTHON) -c "import tomllib; \
 	  print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['docs'])")
+	touch $@
+
+.venv-floors/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-floors
+	$(PYTHON) .ci/floors.py > .venv-floors/floors.txt
+	.venv-floors/bin/$(INSTALL) -c .venv-floors/floors.txt -e ".[dev]"
 	touch $@
