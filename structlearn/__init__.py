@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from structlearn.structures.candidates import Candidates as Candidates
     from structlearn.structures.chain import Chain as Chain
     from structlearn.structures.dependencies import Dependencies as Dependencies
+    from structlearn.structures.graph import Graph as Graph
+    from structlearn.structures.grid import Grid as Grid
     from structlearn.structures.parts import PartStructure as PartStructure
     from structlearn.structures.torch_struct import TorchStruct as TorchStruct
     from structlearn.tasks.localizing.localizer import Localizer as Localizer
@@ -60,6 +62,8 @@ _HOMES = {
     "Dependencies": "structures.dependencies",
     "Entity": "tasks.tagging.finding",
     "Explanation": "tasks.tagging.inspection",
+    "Graph": "structures.graph",
+    "Grid": "structures.grid",
     "Localizer": "tasks.localizing.localizer",
     "PartStructure": "structures.parts",
     "Structure": "structures.base",

@@ -81,6 +81,11 @@ def _run_off_cpu(family: str, kernel: str, arguments: tuple[Any, ...]) -> Any:
     return getattr(_load(family, "torch"), kernel)(*arguments)
 
 
+def check_device(backend: str, device: torch.device) -> None:
+    """Raise unless `backend` can take scores on `device`."""
+    _check_device(backend, device)
+
+
 def _check_device(backend: str, device: torch.device) -> None:
     if backend == "numba" and device.type != "cpu":
         raise BackendError(f"the numba back end runs on the CPU, but the scores are on {device}")

@@ -55,12 +55,17 @@ def define_search(
         return run_kernel(family, kernel, arguments[-1], *arguments[:-1])
 
     schema = f"({parameters}, str backend) -> {returns}"
-    op = register_op(f"{family}_{kernel}", schema, run, lambda *arguments: fake(*arguments[:-1]))
+    return define_function(f"{family}_{kernel}", schema, run, lambda *given: fake(*given[:-1]))
+
+
+def define_function(
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Register `run`, which has no gradient, and return it as a function that can be traced."""
+    op = register_op(name, schema, run, fake)
 
     def search(*arguments: Any) -> Any:
-        if is_concrete(*arguments):
-            return run_kernel(family, kernel, arguments[-1], *arguments[:-1])
-        return op(*_detached(arguments))
+        return run(*arguments) if is_concrete(*arguments) else op(*_detached(arguments))
 
     return search
 

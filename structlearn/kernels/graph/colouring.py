@@ -1,0 +1,84 @@
+"""Message passing for a device with many threads.
+
+It is the method of `numba_messages`, with the nodes in order of a colouring. No two nodes of one
+colour are neighbours, so they all take their turn at once. A grid has two colours. News travels
+only an edge for each colour, so this needs more sweeps; it makes all of them, and waits for none.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structlearn.kernels.graph import numba_order
+from structlearn.kernels.graph.relaxation import is_potts
+from structlearn.kernels.graph.scores import GraphScores
+from structlearn.kernels.runtime.compiled import as_array
+
+_IMPROVEMENTS = 4
+
+
+class Flat(NamedTuple):
+    """A batch as one graph. A *slot* is an end of an edge: 2e or 2e + 1."""
+
+    unary: Tensor  # (N, K)
+    tables: Tensor  # (G, K, K)
+    potts: Tensor  # (E,)
+    messages: Tensor  # (E, K)
+    is_potts: Tensor  # (), whether every table is
+    ends: Tensor  # (2E,), the node at each slot; N for an edge that is not there
+    colours: Tensor  # (N,)
+    run: int  # how many edges in a row use one table
+
+
+class Turns(NamedTuple):
+    """The two steps that a back end takes for all nodes of a colour."""
+
+    # (graph, colour, direction, terms): send the messages onwards, and write the nodes' terms of
+    # the bound into `terms` (N,).
+    send: Callable[[Flat, int, int, Tensor], None]
+    # (graph, colour, rounding, labels): as `numba_messages._relabel`.
+    relabel: Callable[[Flat, int, bool, Tensor], None]
+
+
+def _colour(graph: GraphScores, width: int) -> tuple[Tensor, list[int]]:
+    """The colours (B, N), and how many nodes have each. But for a grid, the host finds them."""
+    (rows, size, _), device = graph.unary.shape, graph.unary.device
+    if width:
+        nodes = torch.arange(size, device=device)
+        colours = (nodes // width + nodes % width) % 2
+        return colours.expand(rows, -1), [rows * ((size + 1) // 2), rows * (size // 2)]
+    found = numba_order.colours(as_array(graph.ends), size)
+    counts = np.bincount(found.ravel()) * (rows // len(found))
+    return torch.from_numpy(found).to(device).expand(rows, -1), counts.tolist()
+
+
+def pass_messages(
+    graph: GraphScores, sweeps: int, width: int, turns_of: Callable[[Flat, list[int]], Turns]
+) -> tuple[Tensor, Tensor]:
+    """See `reference.pass_messages`. Only the last pass, which gives the bound, is in float64."""
+    unary, tables, potts, ends = graph
+    assert potts is not None
+    (rows, size, num_labels), (colours, counts) = unary.shape, _colour(graph, width)
+    firsts = torch.arange(rows, device=ends.device)[:, None, None] * size
+    scores = [each.flatten(0, 1).contiguous() for each in (unary, tables, potts)]
+    messages = unary.new_zeros(potts.numel(), num_labels, dtype=torch.float32)
+    layout = (ends + firsts).where(ends >= 0, rows * size).flatten(), colours.flatten().contiguous()
+    rest = is_potts(tables).all(), *layout, graph.run
+    flat = Flat(*(each.float() for each in scores), messages, *rest)  # type: ignore[arg-type]
+    (send, relabel), last = turns_of(flat, counts), len(counts) - 1
+
+    terms = unary.new_zeros(rows * size)
+    forth, back = [(c, 1) for c in range(last)], [(c, -1) for c in range(last, 0, -1)]
+    for colour, direction in (forth + back) * (sweeps - 1) + forth:
+        send(flat, colour, direction, terms)
+    flat = Flat(*scores, messages.nan_to_num_(0, 0, 0).double(), *rest)  # type: ignore[arg-type]
+    for colour, direction in [*back, (0, -1)]:
+        send(flat, colour, direction, terms)
+
+    labels = ends.new_zeros(rows * size)
+    for turn in range((1 + _IMPROVEMENTS) * len(counts)):
+        relabel(flat, turn % len(counts), turn <= last, labels)
+    return labels.view(rows, size), terms.view(rows, size).sum(1)
