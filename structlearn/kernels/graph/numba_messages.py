@@ -1,10 +1,13 @@
-"""Sequential tree-reweighted message passing, with iterated conditional modes (Besag, 1986).
+"""Sequential tree-reweighted message passing, with local improvement of its output.
 
 See Kolmogorov (2006), "Convergent tree-reweighted message passing for energy minimization". A pass
 visits the nodes in order. Each hands equal shares of its belief to the edges that lead onwards, and
 sends their maxima along them, less the largest. So no edge is left with a score above what was
 taken off. Those amounts and the best of what the nodes keep add up to a bound on every output,
 whatever the messages were before. An edge stores only its latest message.
+
+An output is improved a node at a time (iterated conditional modes; Besag, 1986), and the best one
+by expansion moves (Boykov, Veksler and Zabih, 2001).
 """
 
 from math import inf
@@ -12,13 +15,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from structlearn.kernels.graph.numba_cut import cut_rows
 from structlearn.kernels.graph.numba_order import incidence
-from structlearn.kernels.runtime.compiled import Array, helper, kernel, small_helper
+from structlearn.kernels.runtime.compiled import (
+    Array,
+    allocating_helper,
+    helper,
+    kernel,
+    small_helper,
+)
 
 # Every few sweeps the messages are rounded to an output. The search ends if the gap to the best
 # output is closed, or if those sweeps have narrowed it by less than this share.
-_SWEEPS_PER_OUTPUT, _LEAST_PROGRESS, _CLOSED = 4, 0.01, 1e-9
-_MOST_IMPROVEMENTS = 20
+_SWEEPS_PER_OUTPUT, _LEAST_PROGRESS, _CLOSED = 4, 0.003, 1e-9
+_MOST_IMPROVEMENTS, _MOST_EXPANSIONS = 20, 3  # each over all nodes and labels
 
 
 class _Graph(NamedTuple):
@@ -120,22 +130,55 @@ def _relabel(g: _Graph, labels: Array, rounding: bool) -> bool:
 
 
 @helper
-def _round(g: _Graph, labels: Array) -> float:
-    """Turn the messages of a backward pass into `labels`, improve those, and return their score."""
+def _round(g: _Graph, labels: Array) -> None:
+    """Turn the messages of a backward pass into `labels`, and improve those."""
     _relabel(g, labels, True)
     for _ in range(_MOST_IMPROVEMENTS):
         if not _relabel(g, labels, False):
             break
+
+
+@helper
+def _keep_better(g: _Graph, labels: Array, kept: Array, best: float) -> float:
+    """Copy `labels` to `kept` if they score above `best`. Returns the higher score."""
     total = 0.0
     for node in range(len(labels)):
         total += g.unary[node, labels[node]]
         for place in range(g.starts[node], g.starts[node + 1]):
             if g.neighbours[place] < node:
                 total += _edge_score(g, place, labels[node], labels[g.neighbours[place]])
-    return total
+    for node in range(len(labels) if total > best else 0):
+        kept[node] = labels[node]
+    return max(total, best)
 
 
-@kernel
+@allocating_helper
+def _expand(g: _Graph, ends: Array, labels: Array, label: int) -> Array:
+    """The best output in which each node keeps its label or takes `label`, by a minimum cut.
+
+    An edge that repels is made to attract by a penalty where only its first end changes.
+    """
+    unary, tables = np.empty((1, len(labels), 2)), np.empty((1, len(g.potts), 2, 2))
+    for node in range(len(labels)):
+        unary[0, node, 0], unary[0, node, 1] = g.unary[node, labels[node]], g.unary[node, label]
+        for place in range(g.starts[node], g.starts[node + 1]):
+            if g.slots[place] & 1 == 0:
+                table, other = tables[0, g.slots[place] >> 1], labels[g.neighbours[place]]
+                for pair in range(4):
+                    first, second = (
+                        label if pair >> 1 else labels[node],
+                        label if pair & 1 else other,
+                    )
+                    table[pair >> 1, pair & 1] = _edge_score(g, place, first, second)
+                table[1, 0] = min(table[1, 0], table[0, 0] + table[1, 1] - table[0, 1])
+    moved, potts = np.zeros((1, len(labels)), np.int64), np.zeros((1, len(g.potts)))
+    cut_rows(np.int64(0), np.int64(1), unary, tables, potts, ends, np.int64(1), moved, g.scratch[0])
+    for node in range(len(labels)):
+        moved[0, node] = label if moved[0, node] else labels[node]
+    return moved[0]
+
+
+@allocating_helper
 def _prepare(
     unary: Array, tables: Array, is_potts: Array, potts: Array, ends: Array, run: int
 ) -> _Graph:
@@ -173,18 +216,23 @@ def message_rows(
 ) -> None:
     """Write each row's best `labels` and its bound, for scores from `relaxation.soften`."""
     for row in range(first, last):
-        g = _prepare(unary[row], tables[row], is_potts[row], potts[row], ends[row % len(ends)], run)
+        own, size = ends[row % len(ends) :], unary.shape[2]
+        g = _prepare(unary[row], tables[row], is_potts[row], potts[row], own[0], run)
         trial, best, gap = np.zeros(unary.shape[1], np.int64), -inf, inf
         for sweep in range(sweeps):
             _pass(g, 1)
             bounds[row] = _pass(g, -1)
             if sweep % _SWEEPS_PER_OUTPUT and sweep < sweeps - 1:
                 continue
-            score = _round(g, trial)
-            if score > best or sweep == 0:
-                best = score
-                for node in range(len(trial)):
-                    labels[row, node] = trial[node]
+            _round(g, trial)
+            best = _keep_better(g, trial, labels[row], best)
             before, gap = gap, bounds[row] - best
             if gap <= _CLOSED or gap > (1 - _LEAST_PROGRESS) * before:
                 break
+        failures = 0
+        for turn in range(_MOST_EXPANSIONS * size):
+            if bounds[row] - best <= _CLOSED or failures == size:
+                break
+            moved, before = _expand(g, own, labels[row], turn % size), best
+            best = _keep_better(g, moved, labels[row], best)
+            failures = failures + 1 if best == before else 1

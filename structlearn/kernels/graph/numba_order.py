@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from structlearn.kernels.runtime.compiled import Array, inlined, kernel
+from structlearn.kernels.runtime.compiled import Array, allocating_helper, kernel
 
 
 class Plan(NamedTuple):
@@ -23,7 +23,7 @@ class Plan(NamedTuple):
     work: int  # the entries of all steps' tables; -1 if there would be too many
 
 
-@kernel
+@allocating_helper
 def incidence(ends: Array, size: int) -> tuple[Array, Array]:
     """Node n is the end `slot % 2` of edge `slot // 2` for `slots[starts[n] : starts[n + 1]]`."""
     flat, starts = ends.reshape(-1), np.zeros(size + 2, np.int64)
@@ -55,7 +55,7 @@ def colours(ends: Array, size: int) -> Array:
     return found
 
 
-@inlined
+@allocating_helper
 def _join(a: int, b: int, pairs: set[int], lists: list[int], newest: Array, degrees: Array) -> None:
     """Make two nodes neighbours. `lists` holds a neighbour, and then where the one before it is."""
     key = min(a, b) * len(degrees) + max(a, b)
