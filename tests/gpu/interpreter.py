@@ -19,10 +19,11 @@ from triton.runtime import interpreter
 
 from structlearn.kernels.boxes import triton_backend as boxes
 from structlearn.kernels.chain import triton_backend as chain
+from structlearn.kernels.graph import triton_backend as graph
 from structlearn.kernels.runtime import triton_tools
 
 # Imported here, outside any test, so that they are declared in the same mode as Triton itself.
-BACKENDS = {"boxes": boxes, "chain": chain}
+BACKENDS = {"boxes": boxes, "chain": chain, "graph": graph}
 
 
 class MemoryWatch:

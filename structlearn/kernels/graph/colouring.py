@@ -1,8 +1,11 @@
 """Message passing for a device with many threads.
 
 It is the method of `numba_messages`, with the nodes in order of a colouring. No two nodes of one
-colour are neighbours, so they all take their turn at once. A grid has two colours. News travels
-only an edge for each colour, so this needs more sweeps; it makes all of them, and waits for none.
+colour are neighbours, so they all take their turn at once. A grid has two colours. It makes all its
+sweeps, and waits for none.
+
+News would travel only an edge for each colour. So in most sweeps a node hands out more than its
+belief, as successive over-relaxation does, which on grids makes up for that.
 """
 
 from collections.abc import Callable
@@ -18,6 +21,7 @@ from structlearn.kernels.graph.scores import GraphScores
 from structlearn.kernels.runtime.compiled import as_array
 
 _IMPROVEMENTS = 4
+_BOOST, _BOOSTED_SHARE = 1.9, 0.8  # the factor of over-relaxation, and the share of sweeps with it
 
 
 class Flat(NamedTuple):
@@ -36,9 +40,9 @@ class Flat(NamedTuple):
 class Turns(NamedTuple):
     """The two steps that a back end takes for all nodes of a colour."""
 
-    # (graph, colour, direction, terms): send the messages onwards, and write the nodes' terms of
-    # the bound into `terms` (N,).
-    send: Callable[[Flat, int, int, Tensor], None]
+    # (graph, colour, direction, boost, terms): send the messages onwards, from beliefs times
+    # `boost`. If that is 1, `terms` (N,) gets the nodes' terms of the bound.
+    send: Callable[[Flat, int, int, float, Tensor], None]
     # (graph, colour, rounding, labels): as `numba_messages._relabel`.
     relabel: Callable[[Flat, int, bool, Tensor], None]
 
@@ -72,11 +76,13 @@ def pass_messages(
 
     terms = unary.new_zeros(rows * size)
     forth, back = [(c, 1) for c in range(last)], [(c, -1) for c in range(last, 0, -1)]
-    for colour, direction in (forth + back) * (sweeps - 1) + forth:
-        send(flat, colour, direction, terms)
+    for sweep in range(1, sweeps + 1):
+        boost = _BOOST if sweep < _BOOSTED_SHARE * sweeps else 1.0
+        for colour, direction in forth + back if sweep < sweeps else forth:
+            send(flat, colour, direction, boost, terms)
     flat = Flat(*scores, messages.nan_to_num_(0, 0, 0).double(), *rest)  # type: ignore[arg-type]
     for colour, direction in [*back, (0, -1)]:
-        send(flat, colour, direction, terms)
+        send(flat, colour, direction, 1.0, terms)
 
     labels = ends.new_zeros(rows * size)
     for turn in range((1 + _IMPROVEMENTS) * len(counts)):

@@ -108,7 +108,7 @@ def _edge_scores(g: Flat, flipped: Tensor, labels: Tensor) -> Tensor:
     return scores.scatter_add(1, labels[:, None], g.potts[:, None])
 
 
-def _send(g: Flat, colour: int, direction: int, terms: Tensor) -> None:
+def _send(g: Flat, colour: int, direction: int, boost: float, terms: Tensor) -> None:
     own, _, flipped, onwards = _roles(g, colour, direction)
     beliefs = pad(g.unary, (0, 0, 0, 1)).index_add(0, own, g.messages)
     ahead, behind = (
@@ -116,7 +116,10 @@ def _send(g: Flat, colour: int, direction: int, terms: Tensor) -> None:
         for each in (onwards, ~onwards)
     )
     shares = ahead.maximum(behind).clamp(min=1)
-    offered, sent = (beliefs / shares[:, None])[own] - g.messages, torch.full_like(g.messages, -inf)
+    offered, sent = (
+        (boost * beliefs / shares[:, None])[own] - g.messages,
+        torch.full_like(g.messages, -inf),
+    )
     for label in range(offered.shape[1]):
         scores = _edge_scores(g, flipped, torch.full_like(own, label))
         sent = sent.maximum(offered[:, label, None] + scores)

@@ -28,12 +28,10 @@ def _turns(flat: Flat, counts: list[int]) -> Turns:
     labels = max(triton.next_power_of_2(num_labels), 2)
     tile = {"NODES": max(_TILE // labels, 1), "LABELS": labels, "num_warps": _WARPS}
 
-    def send(g: Flat, colour: int, direction: int, terms: Tensor) -> None:
-        grid, rest = (
-            (tiles(counts[colour], tile["NODES"]),),
-            (counts[colour], num_labels, direction),
-        )
-        launch(send_messages, grid, *g[:5], nodes[colour], *incidence, terms, *rest, **tile)
+    def send(g: Flat, colour: int, direction: int, boost: float, terms: Tensor) -> None:
+        grid = (tiles(counts[colour], tile["NODES"]),)
+        rest = terms, counts[colour], num_labels, direction, boost
+        launch(send_messages, grid, *g[:5], nodes[colour], *incidence, *rest, **tile)
 
     def relabel(g: Flat, colour: int, rounding: bool, chosen: Tensor) -> None:
         grid = (tiles(counts[colour], tile["NODES"]),)

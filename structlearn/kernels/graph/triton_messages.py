@@ -64,6 +64,7 @@ def send_messages(
     count: Scalar,
     num_labels: Scalar,
     direction: Scalar,
+    boost: Scalar,
     NODES: tl.constexpr,
     LABELS: tl.constexpr,
 ) -> None:
@@ -80,7 +81,7 @@ def send_messages(
         belief += tl.load(messages + edge[:, None] * num_labels + labels, used, 0.0)
         onwards += (tl.load(turns + first + step, has, 0) == direction).to(tl.int32)
     shares = tl.maximum(tl.maximum(onwards, degree - onwards), 1)
-    belief = belief * (1 / shares.to(belief.dtype))[:, None]
+    belief = belief * (boost / shares.to(belief.dtype))[:, None]
     term = tl.max(belief, 1) * (shares - onwards).to(belief.dtype)
     simple = tl.load(is_potts)
 
