@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,14 @@ settings.register_profile(
 )
 settings.load_profile("structlearn")
 
+# Torch and Numba hold a million objects, which are slow to search for cycles.
+gc.set_threshold(100_000)
+
+
+def pytest_itemcollected(item):
+    if "data" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(autouse=True)
 def _seed():
@@ -28,7 +37,7 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def data():
-    """The folder of real data sets."""
+    """The folder of real data sets. A test that takes it is marked as slow."""
     folder = os.environ.get("STRUCTLEARN_DATA")
     if not folder:
         pytest.skip("STRUCTLEARN_DATA does not name the folder of real data sets")

@@ -26,3 +26,15 @@ jobs:
       - run: bash .ci/run
         env:
           PIP_NO_CACHE_DIR: "1"
+
+  floors:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-floors
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu

@@ -1,10 +1,17 @@
 from math import nan
 
+import pytest
 import torch
 from hypothesis import strategies as st
 
 import structlearn as sl
 from tests.conformance.suite import Case, StructureSuite, bool_tensors, score_tensors
+
+
+@pytest.fixture
+def backend():
+    """Candidates have no kernels, so every back end runs the same code."""
+    return "numba"
 
 
 class CandidatesCase(Case):

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import structlearn as sl
 from tests.conformance.suite import Case, StructureSuite, bool_tensors, score_tensors
 from tests.conformance.test_boxes import all_boxes, cells_of
+from tests.conformance.test_candidates import backend  # noqa: F401
 
 
 class ListedBoxesCase(Case):

@@ -45,7 +45,12 @@ def card():
     return torch.device("cuda", torch.cuda.current_device())
 
 
-@pytest.fixture(params=["interpreter", pytest.param("card", marks=pytest.mark.cuda)])
+@pytest.fixture(
+    params=[
+        pytest.param("interpreter", marks=pytest.mark.slow),
+        pytest.param("card", marks=pytest.mark.cuda),
+    ]
+)
 def device(request):
     """Where the scores must be for `backend="triton"` to run."""
     if request.param == "card":

@@ -80,6 +80,26 @@ def _rewritten(function):
     return interpreter.InterpretedFunction(function).rewrite()
 
 
+def _contents(tensors):
+    return tuple(ctypes.string_at(tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
+
+
+def _described(arguments):
+    """The arguments, with a tensor's dtype and place in memory standing for it."""
+    storages = {}
+
+    def describe(tensor):
+        storage = storages.setdefault(tensor.untyped_storage().data_ptr(), len(storages))
+        return tensor.dtype, storage, tensor.storage_offset()
+
+    return [describe(value) if isinstance(value, torch.Tensor) else value for value in arguments]
+
+
+def _numpy_dtype(kind, look_up=cache(interpreter._get_np_dtype)):  # noqa: B008
+    """Triton's own builds its table at each call, which takes a tenth of the interpreter's time."""
+    return np.dtype(np.uint64) if kind.scalar.is_ptr() else look_up(kind.scalar)
+
+
 def _uses_all_of_the_language():
     """Triton swaps in the interpreter's version of each module that a function can see."""
     return tl, core
@@ -88,10 +108,20 @@ def _uses_all_of_the_language():
 @contextlib.contextmanager
 def interpreted():
     """Makes `backend="triton"` take CPU tensors. Yields the `MemoryWatch`."""
-    watch, builder = MemoryWatch(), interpreter.interpreter_builder
+    watch, builder, results = MemoryWatch(), interpreter.interpreter_builder, {}
 
     def run(self, *arguments, grid, warmup, **constants):
+        """A launch that passes the watch depends on its arguments alone, so it runs only once."""
         watch.begin_launch(self.fn.__name__, arguments)
+        tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+        key = self.fn, repr([grid, constants, _described(arguments)]), _contents(tensors)
+        if key not in results:
+            execute(self, arguments, grid, constants)
+            results[key] = _contents(tensors)
+        for tensor, content in zip(tensors, results[key], strict=True):
+            ctypes.memmove(tensor.data_ptr(), content, len(content))
+
+    def execute(self, arguments, grid, constants):
         names = list(self.arg_names)
         language = interpreter._patch_lang(_uses_all_of_the_language)
         try:
@@ -112,6 +142,7 @@ def interpreted():
         # Its overflow checks take a third of the time, and are only reported in debug mode.
         options = dataclasses.replace(builder.options, sanitize_overflow=False)
         patch.setattr(builder, "options", options)
+        patch.setattr(interpreter, "_get_np_dtype", _numpy_dtype)
         for kind in (JITFunction, interpreter.InterpretedFunction):
             patch.setattr(kind, "run", run)
             patch.setattr(kind, "__call__", call)

@@ -9,6 +9,7 @@ import torch
 from benchmarks import card, card_report, oracles
 
 
+@pytest.mark.slow
 def test_a_small_run_checks_times_and_reports(tmp_path, capsys):
     pytest.importorskip("matplotlib")
     pytest.importorskip("torchcrf")

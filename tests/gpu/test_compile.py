@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
 KERNELS = {
     "chain": {"viterbi_rows", "sum_rows", "rank_rows", "sample_rows", "weigh_rows"},
     "boxes": {

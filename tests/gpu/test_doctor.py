@@ -9,6 +9,7 @@ from structlearn.cli import main
 from structlearn.kernels.chain import numba_backend
 
 
+@pytest.mark.slow
 def test_doctor_checks_every_back_end_that_can_run(working_interpreter):
     """This is also the one test of Triton's interpreter as a user starts it."""
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}

@@ -24,6 +24,8 @@ from tests.integration.networks import (
     randomized,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
@@ -50,12 +52,12 @@ def test_the_other_methods_trace_whole_and_once(kind):
 
     def module(x, extent, y):
         s = network(x, extent)
-        rival = s.loss_augmented_argmax(y)
-        terms = s.log_partition() + s.entropy() + s.log_prob(y) + s.score(rival) + s.cost(y, rival)
+        found = s.loss_augmented_argmax(y)
+        terms = s.log_partition() + s.entropy() + s.log_prob(y) + s.score(found) + s.cost(y, found)
         if kind is ChainNetwork:
             terms = terms + sl.crf_loss(s, y.where(y != 1, -100), partial=True)
             terms = terms + sl.nn.token_confidences(s).sum(1)
-        return terms.sum() + sl.perceptron_loss(s, y), rival
+        return terms.sum() + sl.perceptron_loss(s, y), found
 
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
     for stance, rows, size in [("default", 3, 7), ("fail_on_recompile", 4, 2)]:

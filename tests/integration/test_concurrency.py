@@ -169,6 +169,7 @@ os.wait()
     assert run_script(script) == ["0", "1", "2", "3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("home_is_writable", [True, False])
 def test_a_read_only_install_compiles_and_caches_where_it_can(tmp_path, home_is_writable):
     package, home = tmp_path / "structlearn", tmp_path / "home"

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import structlearn as sl
 from tests.integration.networks import KINDS, assert_same, randomized
 
+pytestmark = pytest.mark.slow
 RANKS, STEPS = 2, 2
 
 
@@ -115,7 +116,8 @@ def by_rank(tmp_path_factory):
 
 def test_two_ranks_give_the_gradients_of_one_process(by_rank):
     """One test, so that a run spread over several processes starts the ranks only once."""
-    expected = {(kind, name): train(KINDS[kind]) for kind in KINDS for name in WRAPPERS}
+    alone = {kind: train(KINDS[kind]) for kind in KINDS}
+    expected = {(kind, name): alone[kind] for kind in KINDS for name in WRAPPERS}
     for gradients in by_rank:
         assert_same(gradients, expected)
 

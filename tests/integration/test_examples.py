@@ -5,6 +5,8 @@ import pytest
 from examples import cnn_localizer, transformer_tagger
 from tests.hf.encoders import corpus, write_encoder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("loss", cnn_localizer.LOSSES)
 def test_the_cnn_learns_from_pixel_boxes(loss):

@@ -19,6 +19,7 @@ from tests.integration.networks import (
     randomized,
 )
 
+pytestmark = pytest.mark.slow
 SIZES = [(1, 1), (2, 2), (1, 9), (5, 3), (4, 30)]
 
 

@@ -70,6 +70,7 @@ def test_the_cache_follows_edits_and_survives_damage(tmp_path):
     assert done.stdout.splitlines() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("NUMBA_DISABLE_JIT" in os.environ, reason="it would run itself")
 def test_the_kernels_run_as_plain_python():
     chosen = [f"tests/conformance/test_{name}.py" for name in ("chain", "boxes", "dependencies")]

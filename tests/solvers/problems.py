@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import structlearn as sl
+from tests.structures.test_parts import SummedPairs
 
 DUAL_SOLVERS = [sl.solvers.FrankWolfe, sl.solvers.CuttingPlane, sl.solvers.OneSlack]
 
@@ -65,26 +66,9 @@ class SubsetModel(nn.Module):
         return Subsets(self.linear(torch.stack(xs))[:, :, 0] + self.prior)
 
 
-class Pairs(sl.PartStructure):
-    """`Subsets` by its parts, with the sum over outputs for the CRF loss."""
-
-    def __init__(self, scores):
-        self.scores = scores
-
-    def parts(self, y):
-        return y
-
-    def search(self, scores):
-        return torch.zeros_like(scores).long().scatter(1, scores.topk(2).indices, 1)
-
-    def log_partition(self):
-        first, second = torch.triu_indices(4, 4, 1)
-        return (self.scores[:, first] + self.scores[:, second]).logsumexp(1)
-
-
 class PairModel(Ranker):
     def forward(self, xs):
-        return Pairs(torch.stack(xs) @ self.w)
+        return SummedPairs(torch.stack(xs) @ self.w)
 
 
 def explicit_features():
@@ -117,12 +101,13 @@ class Small:
             nn.init.zeros_(parameter)
         for x, y in zip(self.xs, self.ys, strict=True):
             s, truth, rows = model([x.double()]), sl.pad([y]), []
+            true_score, true_features = s.score(truth), sl.joint_feature(model, x.double(), y)
             for output in self.outputs(x):
-                rival = sl.pad([output])
-                offset = (s.score(rival) + s.cost(truth, rival) - s.score(truth)).item()
+                other = sl.pad([output])
+                offset = (s.score(other) + s.cost(truth, other) - true_score).item()
                 if offset > -np.inf:
-                    features = [sl.joint_feature(model, x.double(), v) for v in (y, output)]
-                    rows.append(((features[0] - features[1]).numpy(), offset))
+                    psi = true_features - sl.joint_feature(model, x.double(), output)
+                    rows.append((psi.numpy(), offset))
             yield rows
 
     def optimum(self, C, sample_weight=None, l1=0.0):

@@ -6,11 +6,13 @@ import socket
 import subprocess
 import sys
 
+import pytest
 from pytest import approx
 
 from tests.solvers.problems import PROBLEMS
 from tests.solvers.sharded import NAMES, SOLVERS, SPLITS
 
+pytestmark = pytest.mark.slow
 LOOPBACK = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "MASTER_ADDR": "127.0.0.1"}
 
 

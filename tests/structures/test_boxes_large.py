@@ -178,6 +178,7 @@ def test_unchecked_methods_make_no_host_sync_and_a_fixed_number_of_calls():
     assert counts[0] == counts[1]
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_shape():
     torch.compiler.reset()
     compiled = torch.compile(every_method, fullgraph=True, dynamic=True, backend="aot_eager")

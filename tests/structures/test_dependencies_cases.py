@@ -260,6 +260,7 @@ def test_second_derivatives(build):
     assert torch.autograd.gradgradcheck(values, [arcs], fast_mode=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("projective", [True, False])
 def test_a_compiled_graph_gives_the_same_answers(projective):
     arcs, lengths = torch.randn(2, 5, 5, requires_grad=True), torch.tensor([4, 2])
