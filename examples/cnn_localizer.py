@@ -51,10 +51,25 @@ def mean_iou(model, images, targets):
     return sl.box_iou(boxes.to_pixels(boxes.argmax(), IMAGE_SIZE), targets).mean().item()
 
 
+def draw(model, images, targets, path):
+    import matplotlib.pyplot as plt
+
+    boxes = model(images)
+    found = boxes.to_pixels(boxes.argmax(), IMAGE_SIZE)
+    figure, axes = plt.subplots(2, len(images), figsize=(8, 4), layout="constrained")
+    for n, (above, below) in enumerate(axes.T):
+        sl.plot.boxes(images[n].sigmoid(), targets[n], ax=above)
+        sl.plot.boxes(images[n].sigmoid(), found[n], boxes.cells[n], ax=below)
+    axes[0, 0].set_ylabel("image, true box")
+    axes[1, 0].set_ylabel("scores, best box")
+    figure.savefig(path)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--loss", choices=LOSSES, default="hinge")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--picture", help="where to draw three unseen images")
     arguments = parser.parse_args(argv)
 
     torch.manual_seed(0)
@@ -70,6 +85,8 @@ def main(argv=None):
         optimizer.step()
     after = mean_iou(model, *unseen)
     print(f"Mean IoU on unseen images: {before:.2f} before training, {after:.2f} after")
+    if arguments.picture:
+        draw(model, *scenes(3), arguments.picture)
     return before, after
 
 

@@ -7,7 +7,6 @@ and their UPOS tags, and predicts heads without relations.
 """
 
 import argparse
-import time
 import zlib
 
 import numpy as np
@@ -17,7 +16,6 @@ import structlearn as sl
 from structlearn.errors import FileFormatError
 from structlearn.io.output import atomic_write, check_writable
 from structlearn.io.tokens import TokenFile
-from structlearn.models import LinearArcs
 
 ATTRIBUTES = ["word", "suffix", "tag", "tag-1", "tag+1", "tag-2", "tag+2", "word-1", "word+1"]
 # What a feature reads of the head, and of the dependent. Each is joined once with the arc's
@@ -138,10 +136,8 @@ class Treebank:
         trees = []
         for sentence, heads in zip(self.sentences, self.column("head"), strict=True):
             try:
-                trees.append(torch.tensor([int(head) for head in heads]))
-                sl.Dependencies(torch.zeros(1, len(heads) + 1, len(heads) + 1)).score(
-                    trees[-1][None]
-                )
+                trees.append(tree := torch.tensor([int(head) for head in heads]))
+                sl.Dependencies(torch.zeros(1, len(tree) + 1, len(tree) + 1)).score(tree[None])
             except ValueError as error:
                 problem = f"the HEAD column of this sentence is not a tree ({error})"
                 raise FileFormatError(self.file.name, problem, sentence.first_line) from None
@@ -175,6 +171,7 @@ def main(argv=None):
     parser.add_argument("train", help="a CoNLL-U file with heads")
     parser.add_argument("test", help="a CoNLL-U file to parse; it is scored if it has heads")
     parser.add_argument("-o", "--output", help="where to write the parsed file")
+    parser.add_argument("--picture", help="where to draw the first tree of 10 to 12 words")
     parser.add_argument("--non-projective", action="store_true", help="let arcs cross")
     parser.add_argument("--passes", type=int, default=5)
     parser.add_argument("-C", type=float, default=0.03)
@@ -194,13 +191,11 @@ def main(argv=None):
         changed = sum(not torch.equal(*pair) for pair in zip(given, trees, strict=True))
         print(f"{changed} of {len(trees)} training trees were non-projective; made them projective")
 
-    begin = time.process_time()
-    model = LinearArcs(2**arguments.bits, projective=not arguments.non_projective)
+    model = sl.models.LinearArcs(2**arguments.bits, projective=not arguments.non_projective)
     solver = sl.solvers.Gradient(
         arguments.C, loss="hinge", lr=arguments.lr, max_passes=arguments.passes, progress=True
     )
     solver.fit(model, train.features(arguments.bits), trees)
-    print(f"trained in {time.process_time() - begin:.0f} s of CPU time")
 
     parsed = sl.predict(model, test.features(arguments.bits))
     if expected is not None:
@@ -208,6 +203,10 @@ def main(argv=None):
         print(f"unlabelled attachment: {right.double().mean():.2%} of {len(right)} words")
     if arguments.output:
         test.write(parsed, arguments.output)
+    if arguments.picture:
+        n = next((n for n, heads in enumerate(parsed) if 10 <= len(heads) <= 12), 0)
+        ax = sl.plot.trees(parsed[n], test.column("form")[n], truth=expected and expected[n])
+        ax.figure.savefig(arguments.picture)
 
 
 if __name__ == "__main__":

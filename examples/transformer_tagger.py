@@ -15,6 +15,18 @@ import structlearn as sl
 from structlearn.hf import AutoModelForChainTagging, tokenize_and_align
 
 
+def draw(model, tokenizer, labels, path):
+    """The probability of each label, for each word of one sentence."""
+    words = ["Ana", "Lima", "left", "New", "York", "to", "join", "Manchester", "United"]
+    batch = tokenize_and_align(tokenizer, [words], return_tensors="pt").to(model.device)
+    firsts = batch.pop("chain_mask").bool()
+    logits = model(**batch).logits
+    chances = (
+        model.chain(logits, firsts).marginals() if hasattr(model, "chain") else logits.softmax(2)
+    )
+    sl.plot.marginals(chances[firsts], words, labels).figure.savefig(path)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("train")
@@ -26,6 +38,7 @@ def main(argv=None):
     parser.add_argument("--bf16", action="store_true", help="train under autocast")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("-o", "--output", help="a folder to keep the model in")
+    parser.add_argument("--picture", help="where to draw one sentence's probabilities")
     args = parser.parse_args(argv)
 
     hf.set_seed(args.seed)
@@ -77,6 +90,8 @@ def main(argv=None):
     print(
         f"{args.head}: entity F1 {scores.f1:.1%}, P {scores.precision:.1%}, R {scores.recall:.1%}"
     )
+    if args.picture:
+        draw(reloaded, tokenizer, labels, args.picture)
     return model, found, scores
 
 

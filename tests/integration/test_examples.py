@@ -9,8 +9,10 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("loss", cnn_localizer.LOSSES)
-def test_the_cnn_learns_from_pixel_boxes(loss):
-    before, after = cnn_localizer.main(["--loss", loss, "--steps", "50"])
+def test_the_cnn_learns_from_pixel_boxes(loss, tmp_path):
+    options = ["--loss", loss, "--steps", "50", "--picture", str(tmp_path / "found.png")]
+    before, after = cnn_localizer.main(options)
+    assert (tmp_path / "found.png").exists()
     assert before < 0.3
     assert after > 0.6
 
@@ -24,5 +26,7 @@ def test_the_tagger_learns_under_trainer_and_is_scored_after_reloading(tmp_path,
     sentences = ["\n".join(map(" ".join, zip(*pair))) for pair in zip(*corpus(160))]  # noqa: B905
     (file := tmp_path / "entities.txt").write_text("\n\n".join([*sentences, "Ada I-PER"]), "utf-8")
     options = ["--head", head, "--encoder", write_encoder(family, tmp_path), "--epochs", 10]
+    options += ["--picture", tmp_path / "chances.png"]
     _, _, scores = transformer_tagger.main(list(map(str, [file, file, *options])))
     assert scores.f1 > 0.9
+    assert (tmp_path / "chances.png").exists()

@@ -44,8 +44,9 @@ def test_the_parser_fills_in_the_heads_and_keeps_all_else(train, tmp_path):
     assert output.read_text("utf-8") == conllu(PLAIN, CROSSING)
 
 
-def test_the_projective_parser_counts_the_trees_that_it_changes(train, capsys):
-    parser.main([train, train, "--bits", "14"])
+def test_the_projective_parser_counts_the_trees_that_it_changes(train, capsys, tmp_path):
+    parser.main([train, train, "--bits", "14", "--picture", str(tmp_path / "tree.png")])
+    assert (tmp_path / "tree.png").exists()
     printed = capsys.readouterr().out
     assert "1 of 3 training trees were non-projective" in printed
     assert "90.91% of 11 words" in printed
