@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from structlearn.errors import BackendError
@@ -46,7 +47,7 @@ def on_device(
         with torch.inference_mode(False):
             copy = convert(setting.to(device)).to(dtype=dtype)
         # A fake tensor must not outlive its mode, nor a wrapped one its `torch.func` transform.
-        if type(copy) is not Tensor or torch.func.debug_unwrap(copy) is not copy:
+        if type(copy) is not Tensor or is_functorch_wrapped_tensor(copy):
             return copy
         copies[key] = copy
     return copies[key]

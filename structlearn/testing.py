@@ -100,7 +100,8 @@ class _Listing:
         self.scores = self.each(structure.score).where(self.listed, -inf)
         allowed = self.scores > -inf
         _require(bool(allowed.any(0).all()), "every row needs an output of finite score")
-        self.truth_index = torch.multinomial(allowed.T.float(), 1, generator=self.generator).T
+        drawn = torch.multinomial(allowed.T.float(), 1, generator=self.generator)
+        self.truth_index = drawn.view(1, -1)  # torch 2.5 gathers wrongly by a transposed column
         self.truth = self.at(self.truth_index[0])
         self.costs = self.each(partial(structure.cost, self.truth))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 
 from structlearn.errors import NotSupportedError
@@ -40,7 +41,7 @@ def second_order(
         return [gradient for gradient, each in pairs if each is not None]
 
     # `torch.func` alone is right under its own transforms, but refuses saved-tensor hooks.
-    if is_transformed() or any(torch.func.debug_unwrap(each) is not each for each in scores):
+    if is_transformed() or any(map(is_functorch_wrapped_tensor, scores)):
         terms: Sequence[Tensor] = torch.func.vjp(gradients, *scores)[1](weights)
         return terms
     create_graph = torch.is_grad_enabled()
