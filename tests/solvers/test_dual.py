@@ -11,7 +11,16 @@ import structlearn as sl
 from benchmarks.data import ocr_words
 from structlearn.errors import ConvergenceWarning
 from structlearn.solvers import CuttingPlane, FrankWolfe, Gradient, OneSlack, bundle
-from tests.solvers.problems import DUAL_SOLVERS, PROBLEMS, PlainChain, Ranker, flat, sequences
+from structlearn.solvers.shared.objective import Bracket
+from tests.solvers.problems import (
+    DUAL_SOLVERS,
+    PROBLEMS,
+    PlainChain,
+    Ranker,
+    Subsets,
+    flat,
+    sequences,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::structlearn.errors.ConvergenceWarning")
 
@@ -246,9 +255,38 @@ def test_gradient_comes_close_to_the_ocr_optimum(data):
 
 
 def test_one_slack_warns_where_float32_cannot_tell_the_objective():
-    x = torch.randn(12, 6) * 1e4
-    with pytest.warns(ConvergenceWarning, match=r"model\.double|stopped after"):
-        OneSlack(max_passes=500).fit(sl.models.MultiClass(6, 3), x, x[:, :3].argmax(1))
+    # The objective is ½w² = 2⁻²⁵, and float32 rounds the score, which is 1, by up to 2⁻²⁴.
+    xs = [torch.tensor([[2.0**12], [0]])]
+    with pytest.warns(ConvergenceWarning, match=r"cannot vouch for .* 2\.98e-08.*model\.double"):
+        OneSlack().fit(Ranker(1), xs, [0])
+    assert OneSlack().fit(Ranker(1).double(), [xs[0].double()], [0]).primal == approx(2**-25)
+
+
+def test_a_dual_above_the_primal_is_an_error_unless_by_rounding():
+    def record(primal, dual):
+        solver = FrankWolfe()
+        monitor = solver._monitor(solver._problem(Ranker(1), [torch.ones(2, 1)], [0], None))
+        return monitor.record(Bracket(primal), dual, keep_best=True)
+
+    assert record(2.0, 2.0001).dual == 2.0
+    with pytest.raises(ValueError, match=r"lower bound 2\.001 is above the objective 2, so"):
+        record(2.0, 2.001)
+
+
+def test_one_slack_notices_a_search_that_falls_below_its_planes():
+    class Tiring(Ranker):
+        tired = False
+
+        def forward(self, xs):
+            s = Subsets(torch.stack(xs) @ self.w)
+            if self.tired:
+                s.loss_augmented_argmax = lambda y_true: y_true
+            return s
+
+    problem, model = PROBLEMS["parts"](), Tiring(3)
+    solver = OneSlack(callback=lambda row: setattr(model, "tired", row.passes == 3))
+    with pytest.raises(ValueError, match=r"lower bound .* is above the objective.*exact = False"):
+        solver.fit(model, problem.xs, problem.ys)
 
 
 def test_a_warm_start_with_an_output_that_is_now_forbidden_is_refused(solver):

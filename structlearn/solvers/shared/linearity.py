@@ -1,5 +1,8 @@
 """The dual solvers' test that a model's scores are linear in its weights."""
 
+from copy import copy
+from itertools import product
+
 import numpy as np
 import torch
 
@@ -23,24 +26,30 @@ def require_linear(problem: Problem) -> None:
     count = 0 if problem.steps else min(len(problem), _EXAMPLES_TESTED)
     tested = np.linspace(0, len(problem) - 1, count).astype(int)
     with problem.ranks.together(), torch.no_grad():
-        for scale in _SCALES if count else ():
-            w = weights.probe(scale)
-            for example in tested[:, None]:
-                weights.write(w)
-                searched = scale != _SCALES[0]
-                try:
-                    found, searched = problem.search(problem.batch(example)), True
-                    if found.violations < 0:  # an inexact search may give a forbidden output
-                        continue
-                    weights.write(None)
-                    psi = differences.find(example, problem.unstack(example, found.outputs))
-                except InputError as error:
-                    if searched and "NaN" in str(error):  # the data gave finite scores before
-                        raise _not_linear(example[0]) from error
-                    raise
-                margins = as_array(found.costs - found.violations.double())
-                used = as_array(w[torch.from_numpy(psi.indices)])
-                require_linear_scores(example, psi, used, margins)
+        for scale, example in product(_SCALES, tested[:, None]):
+            is_first = scale == _SCALES[0]
+            # A problem that meets large scores centres them from then on. These are not its own.
+            _probe(problem if is_first else copy(problem), differences, example, scale, is_first)
+
+
+def _probe(
+    problem: Problem, differences: Differences, example: Array, scale: float, is_first: bool
+) -> None:
+    """Test one `example` (1,) at random weights of a `scale`."""
+    w, data_is_finite = problem.weights.probe(scale), not is_first
+    problem.weights.write(w)
+    try:
+        found, data_is_finite = problem.search(problem.batch(example)), True
+        if found.violations < 0:  # an inexact search may give a forbidden output
+            return
+        problem.weights.write(None)
+        psi = differences.find(example, problem.unstack(example, found.outputs))
+    except InputError as error:
+        if data_is_finite and "NaN" in str(error):
+            raise _not_linear(example[0]) from error
+        raise
+    margins = as_array(found.costs - found.violations.double())
+    require_linear_scores(example, psi, as_array(w[torch.from_numpy(psi.indices)]), margins)
 
 
 def require_linear_scores(examples: Array, psi: Constraints, w: Array, margins: Array) -> None:
