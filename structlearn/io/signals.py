@@ -15,7 +15,8 @@ _received: list[int] = []
 
 
 def _handle(number: int, _: object) -> None:
-    if number == signal.SIGTERM and _received:  # `timeout` sends two; whoever insists sends SIGKILL
+    # The `timeout` command sends SIGTERM twice, and the second must not cut a save short.
+    if number == signal.SIGTERM and _received:
         return
     _received.append(number)
     if _actions[-1] is None:

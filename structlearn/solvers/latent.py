@@ -59,7 +59,8 @@ class Latent(Solver):
 
     def _problem(self, model: nn.Module, xs: Any, ys: Any, sample_weight: Any) -> Problem:
         solver = replace(self.solver, batch_size=self.batch_size or self.solver.batch_size)
-        problem = solver._problem(model, xs, ys, sample_weight)  # with its process group
+        # The inner solver makes the problem, since it knows the process group.
+        problem = solver._problem(model, xs, ys, sample_weight)
         problem.objective = self._objective()
         return problem
 

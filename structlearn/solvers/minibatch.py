@@ -38,7 +38,8 @@ class MinibatchRun(Run):
     ) -> None:
         self._problem, self._objective = problem, problem.objective
         self._optimizer, self._scheduler, self._fading_rate = optimizer, scheduler, fading_rate
-        self.keeps_best = self._objective.loss != "perceptron"  # whose best weights are 0
+        # The perceptron loss is lowest at w = 0, which is of no use.
+        self.keeps_best = self._objective.loss != "perceptron"
         self._batch_size = problem.batch_size or _DEFAULT_BATCH_SIZE
         self._steps = problem.ranks.largest(-(-len(problem) // self._batch_size))
         self._primals: list[float] = []  # after each pass, as the scheduler has seen them
@@ -176,7 +177,8 @@ class MinibatchRun(Run):
         """Bring back the optimizer, the scheduler and the model's buffers."""
         for name, buffer in self._problem.model.named_buffers():
             buffer.copy_(torch.from_numpy(state[f"buffer.{name}"]))
-        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped yet
+        # A scheduler warns when it steps before its optimizer has, as it does in this replay.
+        with warnings.catch_warnings(action="ignore"):
             for primal in state["primals"].tolist():
                 self._schedule(primal)
         slots: dict[int, dict[str, Any]] = {}

@@ -132,10 +132,11 @@ class _OneSlackRun(Run):
             gap = self._best_primal - self._dual
             cached_primal = self._cut(search=False)[1].found
             self._solve()
-            # Once the cached outputs make this w look better than the best, they have run dry.
+            # If this w seems to beat the best, the cache lacks its worst outputs: search again.
             if cached_primal < self._best_primal - 0.05 * gap or monitor.out_of_time():
                 break
-        if self._objective.l1 and self._dual <= before:  # l1 bends the line, so a cut may miss
+        # With l1, a cut near the best point may not raise the dual. One at the QP's does.
+        if self._objective.l1 and self._dual <= before:
             self._reach = 1.0
         monitor.count_pass()
 

@@ -121,7 +121,8 @@ class _PerceptronRun(Run):
         if np.array_equal(outputs[0], problem.ys[index]) or violation < -found.rounding.item():
             return False
         psi = self._differences.find(example, outputs)
-        if len(psi.indices) == 0 and violation <= 0:  # it differs only where nothing is read
+        # The output may differ from the truth only in masked places, which is no mistake.
+        if len(psi.indices) == 0 and violation <= 0:
             return False
         indices, places = np.unique(psi.indices, return_inverse=True)
         change = problem.sample_weight[index] * np.bincount(places, psi.values)

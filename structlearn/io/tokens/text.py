@@ -105,7 +105,9 @@ class WordTag(Layout):
             yield Sentence(number, [line], [] if faulty else rows)
 
     def _split(self, token: str) -> list[str]:
-        if self.width == 2 and token.endswith(2 * self.mark):  # the mark as a tag
+        if self.width == 2 and token.endswith(
+            2 * self.mark
+        ):  # the tag is the mark itself, as in a//
             return [token[:-2], self.mark]
         return token.rsplit(self.mark, self.width - 1)
 

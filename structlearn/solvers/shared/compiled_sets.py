@@ -54,7 +54,7 @@ class CompiledSets(WorkingSets):
         outputs, violations = search_all(self.corpus, self.dual.w, with_cost=True)
         known = slacks(self.corpus, self.dual, self.everyone)[0]
         new = np.flatnonzero((violations > known + epsilon) & (self.dual.caps > 0))
-        if len(new):  # never for `FrankWolfe`, which so compiles one kernel less
+        if len(new):  # `FrankWolfe` adds none here, and need not compile `costs_of`
             self._add(new, select(outputs, new))
         return Bracket(float((np.maximum(violations, known) * self.problem.sample_weight).sum()))
 

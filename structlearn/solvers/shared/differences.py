@@ -38,7 +38,8 @@ class Differences:
 
     def __init__(self, problem: Problem) -> None:
         self._problem, self._parameters = problem, problem.weights.parameters
-        self._sparse: list[bool] = []  # which parameters' gradients are, once that has been seen
+        # Whether each parameter's gradient is sparse. Empty until the first backward pass.
+        self._sparse: list[bool] = []
         self._most = self._size = problem.batch_size or _MOST_ROWS
 
     def find(self, examples: Array, outputs: list[Array]) -> Constraints:
@@ -49,7 +50,7 @@ class Differences:
             batch, y = problem.batch(examples[chunk]), problem.stack(outputs[chunk])
             parts = problem.steps and problem.steps._differences(problem.take(batch), batch.y, y)
             found = (parts, y.new_zeros(len(y))) if parts else self._by_autograd(batch, y)
-            if found is not None:  # otherwise the next chunk is smaller
+            if found is not None:  # otherwise these rows are tried again, fewer at a time
                 rows, indices, values = self._nonzeros(found[0])
                 pieces.append((rows + done, indices, values, as_array(found[1].double())))
                 done += len(y)
@@ -135,7 +136,8 @@ def _dense_rows(margins: Tensor, parameters: Sequence[Tensor]) -> list[Tensor | 
         return {place: gradient for place, gradient in gradients if gradient is not None}
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")  # an op loops over rows
+        # vmap warns of each op that it runs row by row, which is still right.
+        warnings.filterwarnings("ignore", "There is a performance drop")
         found = torch.func.vmap(row)(torch.ones_like(margins).diag()) if parameters else {}
     return [found.get(place) for place in range(len(parameters))]
 

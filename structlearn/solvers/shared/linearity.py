@@ -28,7 +28,7 @@ def require_linear(problem: Problem) -> None:
     with problem.ranks.together(), torch.no_grad():
         for scale, example in product(_SCALES, tested[:, None]):
             is_first = scale == _SCALES[0]
-            # A problem that meets large scores centres them from then on. These are not its own.
+            # Large scores switch a problem to centring for good, so those go to a copy.
             _probe(problem if is_first else copy(problem), differences, example, scale, is_first)
 
 

@@ -141,7 +141,8 @@ class Monitor:
             dual = min(float(dual), float(primal))  # they may cross by rounding at the optimum
         check = Check(self.passes, self._now() - self._began, float(primal), dual, bound_gap)
         self.history.append(check)
-        if self._deadline == inf:  # the first check has compiled any CUDA kernels too
+        # The time limit starts after the first check, which compiles any CUDA kernels.
+        if self._deadline == inf:
             self._deadline = self._now() + self._max_seconds
         if self._bar is not None:
             gap = "" if check.gap is None else f", gap {check.gap:.2%}"

@@ -119,7 +119,7 @@ class Problem:
     def stack(self, outputs: list[Array]) -> Tensor:
         """`pad(outputs)` on the model's device, without torch's cost for each of them."""
         if len({(y.ndim, y.shape[1:]) for y in outputs}) > 1:
-            return pad(outputs)  # which says what is wrong
+            return pad(outputs)  # which raises the error for mixed shapes
         if outputs[0].ndim == 0:
             return torch.from_numpy(np.array(outputs)).to(self.device)
         padded = np.full((len(outputs), max(map(len, outputs)), *outputs[0].shape[1:]), PAD)
@@ -157,7 +157,7 @@ class Problem:
                 error.args = (f"example {batch.indices[0]}: {error}", *error.args[1:])
                 raise
             failure = error
-        self._try_alone(batch.indices)  # the example at fault fails alone too
+        self._try_alone(batch.indices)  # raises with the number of the example at fault
         raise failure
 
     def _try_alone(self, indices: Array) -> None:
@@ -191,7 +191,7 @@ class Problem:
             self._centre = True
             found, exact = self.query(batch, compute)
         if not found.violations.isfinite().all():
-            self.query(batch, hinge_loss)  # says where, if a true output is forbidden
+            self.query(batch, hinge_loss)  # raises if a true output is forbidden, and says where
             self._require_finite(batch, found.violations)
         if exact:
             for index, lack in _exceeding(batch, -found.violations, found.rounding):
@@ -243,7 +243,7 @@ class Problem:
         sound = losses.isfinite() & (losses >= 0)
         if not (sound if ceilings is None else sound & (ceilings >= losses)).all():
             if objective.loss != "crf" and not objective.flags:
-                self.search(batch, bounded)  # tells a fault from rounding
+                self.search(batch, bounded)  # raises if the cause is more than rounding
             self._require_finite(batch, losses)
         return losses, ceilings
 

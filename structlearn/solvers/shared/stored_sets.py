@@ -92,7 +92,8 @@ class StoredSets(WorkingSets):
         """Add outputs with their ψ, and check any known violations against it."""
         if not new.outputs:
             return
-        self.problem.weights.write(None)  # where the violation is the offset
+        # At w = 0 an output's violation equals its constraint's offset.
+        self.problem.weights.write(None)
         psi = self._differences.find(new.owners, new.outputs)
         if new.violations is not None:
             margins = new.costs - new.violations

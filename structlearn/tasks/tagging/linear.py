@@ -38,9 +38,10 @@ MAX_WEIGHTS = 500_000_000
 
 _DEFAULT_C = {"hinge": 0.1, "crf": 5.0}
 _DEFAULT_TOL, _LBFGS_PASSES = 0.2, 50  # going further did not raise the accuracy on dev files
-_MOST_WEIGHTS_FOR_LBFGS = 10_000_000  # it holds twenty copies
+_MOST_WEIGHTS_FOR_LBFGS = 10_000_000  # L-BFGS keeps twenty vectors of this size
 _SCORES_AT_ONCE = 1 << 20
-_BYTES_PER_USED_WORD = 80  # of a size limit, of which the words then take about a tenth
+# With one word for each 80 bytes of a size limit, the words take about a tenth of it.
+_BYTES_PER_USED_WORD = 80
 _FEWEST_SENTENCES_FOR_CONTEXT = 200
 
 
@@ -131,7 +132,8 @@ class LinearScorer(Scorer):
     ) -> dict[str, Any]:
         """The solver's settings, with our defaults where the user gave none."""
         params, C = self.params, _DEFAULT_C.get(str(loss))
-        if entities and loss == "hinge":  # they have more features, and noisier labels
+        # Entities have more features and noisier labels than plain tags, and so need a smaller C.
+        if entities and loss == "hinge":
             C = min(max(200 / len(ys), 0.05), 0.1)
         on_a_budget = name == "lbfgs" and params["tol"] is None and params["max_passes"] is None
 
@@ -206,7 +208,7 @@ class LinearScorer(Scorer):
                 f"max_size is {limit:,} bytes, but the model takes {least:,} before its features' "
                 "weights: its labels, their transitions, and any lexicon and vectors"
             )
-        counts = range(1, min(len(order), limit // 6) + 1)  # no weight takes fewer bytes
+        counts = range(1, min(len(order), limit // 6) + 1)  # a weight takes at least 6 bytes
         return keep(self, bisect_left(counts, True, key=lambda count: size_with(count) > limit))
 
     def encode(self, sentences: Sentences) -> Packed:

@@ -119,7 +119,8 @@ class Tagger(Estimator):
     progress: bool = False
 
     _KIND, _VERSION = "tagger", 2
-    _NOT_SAVED = ("lexicon", "vectors", "device", "progress")  # the features hold the first two
+    # The lexicon and the vectors are saved with the features.
+    _NOT_SAVED = ("lexicon", "vectors", "device", "progress")
 
     def __post_init__(self) -> None:
         self._calibration: Calibration | None
