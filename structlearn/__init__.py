@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from structlearn import solvers as solvers
     from structlearn import testing as testing
     from structlearn.iou import box_iou as box_iou
+    from structlearn.kernels.recurrence.rules import Rules as Rules
     from structlearn.labels.constraints import Constraints as Constraints
     from structlearn.losses import crf_loss as crf_loss
     from structlearn.losses import hinge_loss as hinge_loss
@@ -28,14 +29,19 @@ if TYPE_CHECKING:
     from structlearn.models.inference import joint_feature as joint_feature
     from structlearn.models.inference import predict as predict
     from structlearn.padding import pad as pad
+    from structlearn.structures.alignment import Alignment as Alignment
     from structlearn.structures.base import Structure as Structure
     from structlearn.structures.boxes import Boxes as Boxes
     from structlearn.structures.candidates import Candidates as Candidates
     from structlearn.structures.chain import Chain as Chain
+    from structlearn.structures.constituents import Constituents as Constituents
     from structlearn.structures.dependencies import Dependencies as Dependencies
     from structlearn.structures.graph import Graph as Graph
     from structlearn.structures.grid import Grid as Grid
+    from structlearn.structures.matching import Matching as Matching
     from structlearn.structures.parts import PartStructure as PartStructure
+    from structlearn.structures.recurrence import Recurrence as Recurrence
+    from structlearn.structures.segments import Segments as Segments
     from structlearn.structures.torch_struct import TorchStruct as TorchStruct
     from structlearn.tasks.localizing.localizer import Localizer as Localizer
     from structlearn.tasks.tagging.finding import Entity as Entity
@@ -55,9 +61,11 @@ _SUBMODULES = (
     "testing",
 )
 _HOMES = {
+    "Alignment": "structures.alignment",
     "Boxes": "structures.boxes",
     "Candidates": "structures.candidates",
     "Chain": "structures.chain",
+    "Constituents": "structures.constituents",
     "Constraints": "labels.constraints",
     "Dependencies": "structures.dependencies",
     "Entity": "tasks.tagging.finding",
@@ -65,7 +73,11 @@ _HOMES = {
     "Graph": "structures.graph",
     "Grid": "structures.grid",
     "Localizer": "tasks.localizing.localizer",
+    "Matching": "structures.matching",
     "PartStructure": "structures.parts",
+    "Recurrence": "structures.recurrence",
+    "Rules": "kernels.recurrence.rules",
+    "Segments": "structures.segments",
     "Structure": "structures.base",
     "Tagger": "tasks.tagging.tagger",
     "TorchStruct": "structures.torch_struct",

@@ -14,6 +14,7 @@ from structlearn.errors import NotSupportedError, StructlearnWarning
 from structlearn.losses import crf_loss, hinge_loss, perceptron_loss
 from structlearn.padding import PAD, as_output
 from structlearn.structures.base import Structure
+from structlearn.structures.constituents import Constituents
 from structlearn.structures.parts import PartStructure
 from structlearn.structures.tensors import map_tensors
 
@@ -262,7 +263,15 @@ class _Listing:
     def check_unknown_parts(self) -> None:
         s, chance = self.structure, self.truth.float()
         known = self.truth.masked_fill(chance.uniform_(generator=self.generator) < 0.5, PAD)
-        agrees = ((self.outputs == known) | (known == PAD))[..., None].flatten(2).all(2)
+        if isinstance(s, Constituents):  # a span is known or not, and may stand in any slot
+            hidden = (chance[..., :1] < 0.5) | (
+                (chance < 0.3) & (torch.arange(3) == 2).to(chance.device)
+            )
+            known = self.truth.masked_fill(hidden, PAD)
+            same = (self.outputs[:, :, None] == known[:, :, None]) | (known[:, :, None] == PAD)
+            agrees = same.all(4).any(3).all(2)
+        else:
+            agrees = ((self.outputs == known) | (known == PAD))[..., None].flatten(2).all(2)
         agreeing, restricted = self.scores.where(agrees, -inf), s.given(known)
         if s.exact:
             found = self.find("given(y).argmax", restricted.argmax()[None])

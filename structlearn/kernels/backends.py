@@ -13,12 +13,16 @@ from types import ModuleType
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from structlearn.errors import BackendError, StructlearnWarning
 
 Backend = Literal["auto", "torch", "numba", "triton"]
 
 _MODULES = {"torch": "reference", "numba": "numba_backend", "triton": "triton_backend"}
+# Without Triton, these go to Numba: their references would launch thousands of small kernels.
+_FASTER_ON_THE_CPU = ("dependencies", "recurrence")
 # The families whose Triton kernels have failed on a device. "auto" does not try them there again.
 _given_up: set[tuple[str, torch.device]] = set()
 _warned: set[torch.device] = set()
@@ -78,12 +82,20 @@ def _run_off_cpu(family: str, kernel: str, arguments: tuple[Any, ...]) -> Any:
                     f"`structlearn doctor` says more. The cause: {error}"
                 )
                 warnings.warn(message, StructlearnWarning, stacklevel=2)
+    if family in _FASTER_ON_THE_CPU and device.type == "cuda":
+        return through_the_cpu(family, kernel, *arguments)
     return getattr(_load(family, "torch"), kernel)(*arguments)
 
 
 def check_device(backend: str, device: torch.device) -> None:
     """Raise unless `backend` can take scores on `device`."""
     _check_device(backend, device)
+
+
+def through_the_cpu(family: str, kernel: str, *arguments: Any) -> Any:
+    """Call the Numba kernel on copies of the tensors, and move its results to their device."""
+    found = run_kernel(family, kernel, "numba", *tree_map_only(Tensor, Tensor.cpu, arguments))
+    return tree_map_only(Tensor, lambda result: result.to(arguments[0].device), found)
 
 
 def _check_device(backend: str, device: torch.device) -> None:

@@ -141,5 +141,5 @@ _check_op = register_op(
     "(Tensor[] places, Tensor[] shown, str messages) -> Tensor",
     _check,
     lambda places, *_: places[0].new_empty((), dtype=torch.int64),
-    torch.Tag.cudagraph_unsafe,  # it reads values on the host
+    capturable=False,  # it reads values on the host
 )

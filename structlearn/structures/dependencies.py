@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from structlearn.errors import BackendError, InputError, InputTypeError, NotSupportedError
+from structlearn.errors import InputError, InputTypeError, NotSupportedError
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.kernels.dependencies import ops, reference, trees
 from structlearn.kernels.logspace import centre
@@ -38,9 +38,8 @@ class Dependencies(Labelling):
         costs: "hamming" counts the words whose head is wrong, and "normalized" divides that by the
             length. A tensor gives the cost of a wrong head: (B, T) by word, or shaped as `arcs` by
             the arc chosen. The hinge reads it, and the CRF loss only with `margin=True`.
-        backend: "auto", "torch" or "numba". A named back end runs or raises. For scores on a GPU,
-            "auto" copies them to the CPU for the argmaxes, the log partition, the marginals and the
-            losses; "torch" does so for the non-projective argmaxes only.
+        backend: "auto", "torch", "numba" or "triton". A named back end runs or raises. On any of
+            them, the non-projective argmax runs on the CPU.
         validate: whether to check values. If not, a row whose heads form no tree gives NaN.
 
     >>> arcs = torch.tensor([[[0.0, 0, 0], [1, 0, 3], [2, 1, 0]]])
@@ -63,8 +62,6 @@ class Dependencies(Labelling):
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
-        if self.backend == "triton":
-            raise BackendError("Dependencies has no triton back end; use 'auto'")
         check_tensor("arcs", self.arcs, "floats")
         shape = self.arcs.shape
         if len(shape) != 3 or shape[1] != shape[2] or shape[1] == 0:
@@ -132,14 +129,8 @@ class Dependencies(Labelling):
     ) -> Any:
         """Call a search or a value op."""
         arcs = arcs if arcs.dtype is torch.float64 else cast(arcs, torch.float32)
-        inputs = arcs, self._lengths(), *truth
         settings = self.projective, self.single_root, *options, self.backend
-        if self.backend != "auto" or self.arcs.is_cpu or self.arcs.is_meta:
-            return op(*inputs, *settings, **keywords)
-        # The torch reference would launch thousands of small kernels, and this makes a few copies.
-        found = op(*[None if t is None else t.cpu() for t in inputs], *settings, **keywords)
-        device = self.arcs.device
-        return found.to(device) if isinstance(found, Tensor) else [t.to(device) for t in found]
+        return op(arcs, self._lengths(), *truth, *settings, **keywords)
 
     def _flaws(self, y: Tensor, projective: bool) -> Tensor:
         """What is wrong with each head in `y` (..., B, T)."""
@@ -174,12 +165,12 @@ class Dependencies(Labelling):
 
     def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
         space = self.projective, self.single_root
-        return reference.sample(self.arcs, self._lengths(), *space, n, generator)
+        return reference.sample(self.arcs, self._lengths(), *space, n, generator, self.backend)
 
     def _topk(self, k: int) -> tuple[Tensor, Tensor]:
         if not self.projective:
             raise NotSupportedError("Dependencies offers topk only with projective=True")
-        return reference.topk(self.arcs, self._lengths(), self.single_root, k)
+        return reference.topk(self.arcs, self._lengths(), self.single_root, k, self.backend)
 
     def _fused_loss(self, name: str, y: Tensor, reduction: Reduction) -> Tensor | None:
         counts_heads = isinstance(self.costs, str) and self.costs == "hamming"

@@ -68,6 +68,18 @@ class Given(PartStructure):
         none = self._score(self._search(None).long()) == -inf
         return (boosted._total() - gain).masked_fill(none, -inf)
 
+    def _sample(self, n: int, generator: torch.Generator | None) -> Tensor:
+        samples = self._with_bonus(self._tensors())[0].sample(n, generator)
+        return self._agreeing(samples)
+
+    def _topk(self, k: int) -> tuple[Tensor, Tensor]:
+        outputs, found = self._with_bonus(self._tensors())[0].topk(k)
+        return self._agreeing(outputs), found.masked_fill(self._disagrees(outputs), -inf)
+
+    def _agreeing(self, y: Tensor) -> Tensor:
+        """The outputs (..., B, ...), with those absent that lack a required part."""
+        wrong = self._disagrees(y)
+        return y.masked_fill(wrong.view(*wrong.shape, *[1] * (y.dim() - wrong.dim())), PAD)
+
     def _or_absent(self, y: Tensor) -> Tensor:
-        wrong = self._disagrees(y.long()).view(-1, *[1] * (y.dim() - 1))
-        return super()._or_absent(y).masked_fill(wrong, PAD)
+        return self._agreeing(super()._or_absent(y))

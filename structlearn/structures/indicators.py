@@ -38,22 +38,25 @@ def output_rank(s: "PartStructure", y: Tensor) -> int:
 def score(s: "PartStructure", y: Tensor, may_be_absent: bool = True) -> Tensor:
     """F, (..., B) float64: `-inf` for an absent output, and NaN for one with a negative part."""
     if y.dim() > output_rank(s, y):
-        return torch.stack([score(s, each) for each in y])
+        return torch.stack([score(s, each, may_be_absent) for each in y])
     y, absent = _without_absent(s, y) if may_be_absent else (y, None)
     pairs = zip(s._tensors(), _parts(s, y), strict=True)
     total = torch.stack([_dot(scores, parts) for scores, parts in pairs]).sum(0)
     return total if absent is None else total.masked_fill(absent, -inf)
 
 
-def cost(s: "PartStructure", y_true: Tensor, y: Tensor, partial: bool) -> Tensor:
+def cost(
+    s: "PartStructure", y_true: Tensor, y: Tensor, partial: bool, may_be_absent: bool = True
+) -> Tensor:
     """Δ, (..., B) float64: `inf` for an absent `y`, and NaN if either has a negative part."""
     if any(each.dim() > output_rank(s, each) for each in (y_true, y)):
         pairs = zip(*torch.broadcast_tensors(y_true, y), strict=True)
-        return torch.stack([cost(s, truth, each, partial) for truth, each in pairs])
-    y, absent = _without_absent(s, y)
+        return torch.stack([cost(s, truth, each, partial, may_be_absent) for truth, each in pairs])
+    y, absent = _without_absent(s, y) if may_be_absent else (y, None)
     costs = s._costs(y_true, partial)
     _check_shape(s, "part_costs(y_true)", costs, s._tensors()[0])
-    total = _dot(costs.detach(), _parts(s, y)[0]).masked_fill(absent, inf)
+    total = _dot(costs.detach(), _parts(s, y)[0])
+    total = total if absent is None else total.masked_fill(absent, inf)
     return total if partial else total.masked_fill(_is_negative(s, y_true), nan)
 
 

@@ -1,4 +1,6 @@
-"""The `lengths` argument, (B,) or None, of the structures whose rows are padded at the end."""
+"""The `lengths` argument, (B,), (B, D) or None, of structures that are padded at the end."""
+
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -14,23 +16,32 @@ def check_lengths(lengths: Tensor | None, source: str, scores: Tensor) -> None:
         check_shape("lengths", lengths, [scores.shape[:1]], source, scores)
 
 
-def lengths_or_full(lengths: Tensor | None, scores: Tensor, size: int) -> Tensor:
-    """`lengths` as int64, or `size` for each row of `scores`."""
-    if lengths is None:
-        return scores.new_full(scores.shape[:1], size, dtype=torch.int64)
-    return lengths if lengths.dtype is torch.int64 else lengths.long()
+def lengths_or_full(lengths: Tensor | None, scores: Tensor, *sizes: int) -> Tensor:
+    """`lengths` as int64, or for each row of `scores` the one size, (B,), or all D, (B, D)."""
+    if lengths is not None:
+        return lengths if lengths.dtype is torch.int64 else lengths.long()
+    full = [scores.new_full(scores.shape[:1], size, dtype=torch.int64) for size in sizes]
+    return full[0] if len(full) == 1 else torch.stack(full, 1)
 
 
-def length_faults(lengths: Tensor | None, size: int) -> list[Fault]:
-    """What can be wrong with lengths that should lie between 0 and `size`."""
+def outside(lengths: Tensor, *sizes: int) -> Tensor:
+    """Which `lengths` do not lie between 0 and their size."""
+    limits = sizes[0] if len(sizes) == 1 else lengths_or_full(None, lengths, *sizes)
+    return (lengths < 0) | (lengths > limits)
+
+
+def length_faults(lengths: Tensor | None, *sizes: int) -> list[Fault]:
+    """What can be wrong with lengths that should lie between 0 and their size."""
     if lengths is None:
         return []
-    if lengths.is_cpu and is_concrete(lengths) and all(0 <= n <= size for n in lengths.tolist()):
-        return []  # a look at the numbers costs far less than the tensors below
+    if lengths.is_cpu and is_concrete(lengths):  # a look costs far less than the tensors below
+        pairs = zip(lengths.flatten().tolist(), cycle(sizes))
+        if all(0 <= length <= size for length, size in pairs):
+            return []
     lengths = lengths.long()
-    shown = torch.stack([lengths, torch.full_like(lengths, size)], -1)
+    limits = lengths_or_full(None, lengths, *sizes).view_as(lengths)
     message = "lengths[{index}] is {value[0]}, but the scores allow lengths from 0 to {value[1]}"
-    return [Fault((lengths < 0) | (lengths > size), shown, message)]
+    return [Fault((lengths < 0) | (lengths > limits), torch.stack([lengths, limits], -1), message)]
 
 
 def trim(y: Tensor, lengths: Tensor) -> list[Tensor]:

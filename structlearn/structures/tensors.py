@@ -54,12 +54,16 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def as_pytree(cls: _Class) -> _Class:
-    """Let torch see the tensors in a dataclass, as DDP, FSDP and `torch.export` need to."""
-    names = [field.name for field in dataclasses.fields(cls)]
+    """Let torch see the tensors in a structure, as DDP, FSDP and `torch.export` need to."""
+    is_dataclass = dataclasses.is_dataclass(cls)
+    names = [field.name for field in dataclasses.fields(cls)] if is_dataclass else []
+
+    def holds_tensors(value: Any) -> bool:
+        return isinstance(value[0] if type(value) is tuple and value else value, Tensor)
 
     def flatten_with_keys(structure: Any) -> tuple[list[Any], Any]:
-        values = {name: getattr(structure, name) for name in names}
-        tensors = [name for name in names if isinstance(values[name], Tensor)]
+        values = {name: getattr(structure, name) for name in names or vars(structure)}
+        tensors = [name for name in values if holds_tensors(values[name])]
         children = [(pytree.GetAttrKey(name), values.pop(name)) for name in tensors]
         return children, [tensors, values]
 

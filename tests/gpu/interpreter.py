@@ -19,11 +19,13 @@ from triton.runtime import interpreter
 
 from structlearn.kernels.boxes import triton_backend as boxes
 from structlearn.kernels.chain import triton_backend as chain
+from structlearn.kernels.dependencies import triton_backend as dependencies
 from structlearn.kernels.graph import triton_backend as graph
+from structlearn.kernels.recurrence import triton_backend as recurrence
 from structlearn.kernels.runtime import triton_tools
 
 # Imported here, outside any test, so that they are declared in the same mode as Triton itself.
-BACKENDS = {"boxes": boxes, "chain": chain, "graph": graph}
+BACKENDS = boxes, chain, dependencies, graph, recurrence
 
 
 class MemoryWatch:

@@ -5,7 +5,13 @@ import torch
 from hypothesis import Phase, settings
 from torch.utils import _pytree as pytree
 
-from tests.conformance import test_boxes, test_candidates, test_chain, test_dependencies
+from tests.conformance import (
+    test_boxes,
+    test_candidates,
+    test_chain,
+    test_dependencies,
+    test_recurrences,
+)
 
 
 class OnDevice:
@@ -44,6 +50,30 @@ class TestBoxes(OnDevice, test_boxes.TestBoxes):
     pass
 
 
+class TestProjective(OnDevice, test_dependencies.TestProjective):
+    pass
+
+
+class TestNonProjective(OnDevice, test_dependencies.TestNonProjective):
+    pass
+
+
+class TestSegments(OnDevice, test_recurrences.TestSegments):
+    pass
+
+
+class TestConstituents(OnDevice, test_recurrences.TestConstituents):
+    pass
+
+
+class TestAlignment(OnDevice, test_recurrences.TestAlignment):
+    pass
+
+
+class TestOwnRecurrence(OnDevice, test_recurrences.TestOwnRecurrence):
+    pass
+
+
 @pytest.mark.cuda
 class WithoutTriton(OnDevice):
     @pytest.fixture
@@ -56,12 +86,4 @@ class WithoutTriton(OnDevice):
 
 
 class TestCandidates(WithoutTriton, test_candidates.TestCandidates):
-    pass
-
-
-class TestProjective(WithoutTriton, test_dependencies.TestProjective):
-    pass
-
-
-class TestNonProjective(WithoutTriton, test_dependencies.TestNonProjective):
     pass

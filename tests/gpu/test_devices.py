@@ -55,10 +55,10 @@ STRUCTURES = {
     "projective": lambda t, **o: sl.Dependencies(t.scores(2, 4, 4), projective=True, **o),
     "non-projective": lambda t, **o: sl.Dependencies(t.scores(2, 4, 4), lengths=t.ones(2), **o),
     "semi-Markov": lambda t, **o: sl.TorchStruct("SemiMarkovCRF", t.scores(2, 3, 3, 2, 2), **o),
-    "constituents": lambda t, **o: sl.TorchStruct("TreeCRF", t.scores(2, 3, 3, 2), **o),
+    "constituents": lambda t, **o: sl.Constituents(t.scores(2, 3, 3, 2), lengths=t.ones(2), **o),
+    "segments": lambda t, **o: sl.Segments(t.scores(2, 3, 2, 4), t.scores(4, 4), **o),
+    "alignment": lambda t, **o: sl.Alignment(t.scores(2, 3, 2), gap=t.scores(), gap_open=-1, **o),
 }
-WAITS = pytest.mark.xfail(reason="torch-struct reads the lengths on the host", raises=RuntimeError)
-EVERY_STRUCTURE = [pytest.param(n, marks=[WAITS] if n == "semi-Markov" else []) for n in STRUCTURES]
 FUSED = ["chain", "chain with everything", "boxes", "boxes with everything"]
 
 # Each model's class and sizes, and the shapes of two inputs.
@@ -85,7 +85,7 @@ def step(s, leaves):
     return y, losses, [torch.autograd.grad(v, leaves, retain_graph=True) for v in losses]
 
 
-@pytest.mark.parametrize("name", EVERY_STRUCTURE)
+@pytest.mark.parametrize("name", STRUCTURES)
 def test_structures_stay_on_their_device_and_never_wait(name):
     made = Tensors("meta")
     s = STRUCTURES[name](made, validate=False)
@@ -96,7 +96,7 @@ def test_structures_stay_on_their_device_and_never_wait(name):
     assert on_one_device(results).type == "meta"
 
 
-@pytest.mark.parametrize("name", EVERY_STRUCTURE)
+@pytest.mark.parametrize("name", STRUCTURES)
 def test_structures_and_their_checks_mix_no_devices(name):
     with FakeTensorMode():
         made = Tensors("meta")  # a build of torch without CUDA cannot index a fake CUDA tensor

@@ -326,7 +326,7 @@ def test_what_is_not_offered_raises_by_name():
     with pytest.raises(NotSupportedError, match=r"topk.*projective=True"):
         s.topk(2)
     with pytest.raises(BackendError, match="triton"):
-        sl.Dependencies(torch.zeros(1, 3, 3), backend="triton")
+        sl.Dependencies(torch.zeros(1, 3, 3), backend="triton").argmax()
 
 
 def test_bad_arguments():

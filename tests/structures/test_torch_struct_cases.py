@@ -122,14 +122,13 @@ def test_second_derivatives(kind):
 @each_kind
 @pytest.mark.parametrize("method", ["log_partition", "marginals", "entropy"])
 @pytest.mark.filterwarnings("ignore:.*jit.script")
-def test_transforms_and_dual_tensors_are_refused(kind, method):
+def test_transforms_work_and_dual_tensors_are_refused(kind, method):
     def value(scores):
-        return getattr(sl.TorchStruct(kind, scores), method)().sum()
+        return getattr(sl.TorchStruct(kind, scores), method)().square().sum()
 
-    scores = torch.randn(2, *SHAPES[kind])
-    with pytest.raises(NotSupportedError, match=r"torch\.func"):
-        torch.func.grad(value)(scores)
-    with forward_ad.dual_level(), pytest.raises(NotSupportedError, match="dual tensors"):
+    scores = torch.randn(2, *SHAPES[kind], requires_grad=True)
+    assert_close(torch.func.grad(value)(scores), torch.autograd.grad(value(scores), scores)[0])
+    with forward_ad.dual_level(), pytest.raises(NotSupportedError, match="forward-mode"):
         value(forward_ad.make_dual(scores, torch.ones_like(scores)))
 
 
@@ -185,8 +184,8 @@ def test_bad_arguments():
         sl.TorchStruct("SemiMarkovCRF", scores)
     with pytest.raises(InputError, match=r"\(B, T, T, L\)"):
         sl.TorchStruct("TreeCRF", scores[:, 1:])
-    with pytest.raises(BackendError, match="no numba back end"):
-        sl.TorchStruct("TreeCRF", scores, backend="numba")
+    with pytest.raises(BackendError, match="backend must be"):
+        sl.TorchStruct("TreeCRF", scores, backend="jax")
     with pytest.raises(InputTypeError, match="got LinearChainCRF"):
         sl.TorchStruct.of(torch_struct.LinearChainCRF(scores))
 
@@ -205,6 +204,6 @@ def test_cuda_agrees_with_the_cpu(kind):
     assert_close(answers("cuda"), [tensor.cuda() for tensor in answers("cpu")])
 
 
-def test_torch_struct_is_imported_on_first_search():
+def test_torch_struct_is_not_imported():
     code = "import sys, structlearn as sl; sl.TorchStruct; assert 'torch_struct' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,4 +1,7 @@
-"""The tree kernels as custom ops. `reference` describes their arguments and results."""
+"""The tree kernels as custom ops. `reference` describes their arguments and results.
+
+No search is `capturable`: some go through the CPU, and the others keep a table on the card.
+"""
 
 import torch
 
@@ -17,6 +20,7 @@ best_tree = define_search(
     "best_tree",
     f"Tensor arcs, Tensor lengths, {_SPACE}",
     lambda arcs, *_: arcs.new_empty((arcs.shape[0], arcs.shape[1] - 1), dtype=torch.int64),
+    capturable=False,
 )
 log_partition = ValueOp(
     "dependencies",
@@ -24,6 +28,7 @@ log_partition = ValueOp(
     f"Tensor arcs, Tensor lengths, Tensor? truth, {_SPACE}",
     num_scores=1,
     gradient_shapes=lambda arcs: [arcs.shape],
+    capturable=False,
 )
 margin = ValueOp(
     "dependencies",
@@ -32,4 +37,5 @@ margin = ValueOp(
     num_scores=1,
     gradient_shapes=lambda arcs: [arcs.shape],
     piecewise_linear=True,
+    capturable=False,
 )

@@ -5,10 +5,12 @@ Only the non-projective `best_tree` leaves the device: it runs row by row on the
 - `arcs`, (B, T+1, T+1), indexed [dependent, head], and `lengths`, (B,) int64.
 - `truth`, (B, T) int64: the true heads.
 - `projective`: whether arcs may not cross. `single_root`: whether the root has one dependent.
+- `engine`: the back end that runs the recurrence of projective trees.
 
 A row is *bad* if an arc that it has is NaN or `+inf`, or if its length is out of range.
 """
 
+from collections.abc import Callable
 from math import inf, nan
 from typing import Any
 
@@ -63,11 +65,13 @@ def flaws(heads: Tensor, lengths: Tensor, projective: bool, single_root: bool) -
 
 
 @torch.no_grad()
-def best_tree(arcs: Tensor, lengths: Tensor, projective: bool, single_root: bool) -> Tensor:
+def best_tree(
+    arcs: Tensor, lengths: Tensor, projective: bool, single_root: bool, engine: str = "torch"
+) -> Tensor:
     """The best tree, (B, T): -100 past the length, and throughout a row that is bad or has none."""
     batch = _Sentences(arcs, lengths)
     if projective:
-        return batch.finish(*eisner.best_trees(batch.scores, single_root, 1))[0]
+        return batch.finish(*eisner.derive(batch.scores, single_root, 1, engine))[0]
     heads = torch.full(batch.words.shape, PAD, device="cpu")
     for row, (scores, length) in enumerate(zip(batch.scores.cpu(), lengths.tolist(), strict=True)):
         end = max(length, 0) + 1
@@ -83,6 +87,7 @@ def log_partition(
     projective: bool,
     single_root: bool,
     need_gradients: bool,
+    sum_trees: Callable[..., tuple[Tensor, Tensor | None]] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The log partition and the marginals; given `truth`, the CRF loss and its gradient.
 
@@ -90,7 +95,7 @@ def log_partition(
     loss whose truth is flawed or forbidden. Autograd can differentiate every result.
     """
     batch = _Sentences(arcs, lengths)
-    sum_trees = eisner.inside_outside if projective else spanning.matrix_tree
+    sum_trees = sum_trees or (eisner.inside_outside if projective else spanning.matrix_tree)
     shifted, gradient = sum_trees(batch.scores, single_root, need_gradients)
     if truth is None:
         return trees.results(arcs, lengths, batch.total(shifted), gradient)
@@ -106,11 +111,12 @@ def margin(
     single_root: bool,
     with_cost: bool,
     need_gradients: bool,
+    engine: str = "torch",
 ) -> tuple[Tensor, Tensor]:
     """The hinge, where a wrong head costs 1, or the perceptron loss; and a subgradient."""
     batch = _Sentences(arcs, lengths)
     costs = (~batch.arcs_of(truth)).double() * with_cost
-    best = batch.arcs_of(best_tree(batch.scores + costs, lengths, projective, single_root))
+    best = batch.arcs_of(best_tree(batch.scores + costs, lengths, projective, single_root, engine))
     values = batch.score(best) + (costs * best).sum((1, 2))
     flawed, gradient = flaws(truth, lengths, projective, single_root), best.double()
     values, gradient = _less_truth(batch, truth, flawed, values, gradient)
@@ -127,10 +133,12 @@ def _less_truth(
 
 
 @torch.no_grad()
-def topk(arcs: Tensor, lengths: Tensor, single_root: bool, k: int) -> tuple[Tensor, Tensor]:
+def topk(
+    arcs: Tensor, lengths: Tensor, single_root: bool, k: int, engine: str
+) -> tuple[Tensor, Tensor]:
     """The k best projective trees (k, B, T) and their scores (k, B). Surplus slots are absent."""
     batch = _Sentences(arcs, lengths)
-    heads, shifted = eisner.best_trees(batch.scores, single_root, k)
+    heads, shifted = eisner.derive(batch.scores, single_root, k, engine)
     return batch.finish(heads, shifted), batch.total(shifted)
 
 
@@ -142,8 +150,10 @@ def sample(
     single_root: bool,
     n: int,
     generator: torch.Generator | None,
+    engine: str,
 ) -> Tensor:
     """Draw n trees, (n, B, T)."""
     batch = _Sentences(arcs, lengths)
-    draw_trees = eisner.sample if projective else spanning.sample
-    return batch.finish(*draw_trees(batch.scores, single_root, n, generator))
+    if projective:
+        return batch.finish(*eisner.derive(batch.scores, single_root, n, engine, True, generator))
+    return batch.finish(*spanning.sample(batch.scores, single_root, n, generator))

@@ -27,9 +27,13 @@ def register_op(
     schema: str,
     implementation: Callable[..., Any],
     fake: Callable[..., Any],
-    *tags: torch.Tag,
+    capturable: bool = True,
 ) -> Callable[..., Any]:
-    """Register `structlearn::name` for every device, and return it."""
+    """Register `structlearn::name` for every device, and return it.
+
+    A compiler leaves an op that is not `capturable` out of its CUDA graphs.
+    """
+    tags = () if capturable else (torch.Tag.cudagraph_unsafe,)
     definition = torch.library.custom_op(
         f"structlearn::{name}", implementation, mutates_args=(), schema=schema, tags=tags
     )
@@ -40,7 +44,12 @@ def register_op(
 
 
 def define_search(
-    family: str, kernel: str, parameters: str, fake: Callable[..., Any], returns: str = "Tensor"
+    family: str,
+    kernel: str,
+    parameters: str,
+    fake: Callable[..., Any],
+    returns: str = "Tensor",
+    capturable: bool = True,
 ) -> Callable[..., Any]:
     """Register a search, and return the function that takes its `parameters` and `backend`.
 
@@ -49,20 +58,26 @@ def define_search(
         kernel: the function's name in each back end.
         parameters, returns: the kernel's, in torch's schema language.
         fake: gives an empty result of the right shape from the kernel's arguments.
+        capturable: as in `register_op`.
     """
 
     def run(*arguments: Any) -> Any:
         return run_kernel(family, kernel, arguments[-1], *arguments[:-1])
 
     schema = f"({parameters}, str backend) -> {returns}"
-    return define_function(f"{family}_{kernel}", schema, run, lambda *given: fake(*given[:-1]))
+    name = f"{family}_{kernel}"
+    return define_function(name, schema, run, lambda *given: fake(*given[:-1]), capturable)
 
 
 def define_function(
-    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    capturable: bool = True,
 ) -> Callable[..., Any]:
     """Register `run`, which has no gradient, and return it as a function that can be traced."""
-    op = register_op(name, schema, run, fake)
+    op = register_op(name, schema, run, fake, capturable)
 
     def search(*arguments: Any) -> Any:
         return run(*arguments) if is_concrete(*arguments) else op(*_detached(arguments))
@@ -84,6 +99,7 @@ class ValueOp:
         piecewise_linear: whether the second derivative is zero. Otherwise it is found by
             differentiating the torch reference, which must allow that.
         weighs: whether each back end has a kernel `weigh`, for the first derivative in one call.
+        capturable: as in `register_op`.
     """
 
     def __init__(
@@ -96,6 +112,7 @@ class ValueOp:
         gradient_shapes: Callable[..., list[tuple[int, ...]]],
         piecewise_linear: bool = False,
         weighs: bool = False,
+        capturable: bool = True,
     ) -> None:
         self._family, self._kernel, self._weighs = family, kernel, weighs
         self._num_scores, self._num_tensors = num_scores, parameters.count("Tensor")
@@ -107,6 +124,7 @@ class ValueOp:
             f"({parameters}, bool need_gradients, str? reduction, str backend) -> ({returns})",
             derivatives.reverse_mode_only(self._run),
             derivatives.reverse_mode_only(self._fake),
+            capturable,
         )
         torch.library.register_autograd(
             f"structlearn::{name}", self._backward, setup_context=self._save
@@ -120,6 +138,7 @@ class ValueOp:
                 f"({parameters}, Tensor?[] upstream) -> Tensor[]",
                 derivatives.reverse_mode_only(partial(derivatives.inside_an_op, self._reference)),
                 lambda *arguments: [each.new_empty(each.shape) for each in arguments[:num_scores]],
+                capturable,
             )
         )
         self._with_gradients = _function(
