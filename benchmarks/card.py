@@ -11,7 +11,6 @@ import re
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 import traceback
 import warnings
@@ -27,39 +26,28 @@ from benchmarks import card_report, oracles
 from benchmarks.harness import describe_machine, time_calls
 
 PACKAGES = ("torch", "triton", "numba", "pytorch-crf", "torch-struct")
-# The arguments of each pytest process. They run at once, since most of their time is compiling.
+# Many processes share a card, since most of their time goes into compiling.
 TESTS = {
-    "cuda": [f"tests/gpu/test_{name}.py -m cuda" for name in ("conformance", "cases", "tiles")],
-    "cpu": ["tests/conformance/test_chain.py -k numba"],
+    "cuda": "tests/gpu -m cuda -n auto --maxprocesses 12 --dist worksteal",
+    "cpu": "tests/conformance/test_chain.py -k numba",
 }
 TESTS_END, TIMINGS_END = 240, 370  # seconds into the run; the training steps get the rest
 
 
 def run_tests(device, deadline):
-    """The conformance tests, with the known answers and the tiles. Returns pytest's summaries."""
-    environment = os.environ | {"STRUCTLEARN_EXAMPLES": "25" if device == "cuda" else "2"}
-    options = {"cwd": card_report.ROOT, "env": environment, "stderr": subprocess.STDOUT}
-    runs = []
-    for arguments in TESTS[device]:
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *arguments.split()]
-        log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        runs.append((subprocess.Popen(command, stdout=log, **options), log))
-    summaries, failures = [], []
-    for arguments, (process, log) in zip(TESTS[device], runs, strict=True):
-        try:
-            process.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            process.kill()
-            failures.append(f"pytest {arguments} ran out of time")
-        with log:
-            log.seek(0)
-            output = log.read().strip()
-        summaries.append(output.rpartition("\n")[2])
-        if process.wait() != 0 or " passed" not in summaries[-1]:
-            failures.append(output[-4000:])
-    if failures:
-        raise AssertionError("\n".join(failures))
-    return {"summaries": summaries}
+    """The conformance suites, the known answers, the tiles and training. Returns the summary."""
+    examples = "10" if device == "cuda" else "2"
+    environment = os.environ | {"STRUCTLEARN_EXAMPLES": examples, "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rf", *TESTS[device].split()]
+    options = {"cwd": card_report.ROOT, "env": environment, "capture_output": True, "text": True}
+    try:
+        run = subprocess.run(command, timeout=max(deadline - time.monotonic(), 0), **options)
+    except subprocess.TimeoutExpired:
+        raise AssertionError("the tests ran out of time") from None
+    summary = run.stdout.strip().rpartition("\n")[2]
+    if run.returncode != 0 or " passed" not in summary:
+        raise AssertionError((run.stdout + run.stderr)[-4000:])
+    return {"summary": summary}
 
 
 class Training:

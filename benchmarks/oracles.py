@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import recurrence_problems as more
 from benchmarks.harness import time_calls
 from benchmarks.oracle_problems import BoxProblem, ChainProblem
 
@@ -19,10 +20,22 @@ from benchmarks.oracle_problems import BoxProblem, ChainProblem
 SIZES = {
     ChainProblem: ((64, 256, 32), [(1, 8, 64, 512), (16, 64, 256, 1024), (8, 32, 128, 256)]),
     BoxProblem: ((64, 64), [(1, 8, 64), (8, 16, 32, 64, 128)]),
+    more.SegmentProblem: ((32, 128, 8, 17), [(8, 32, 512)]),
+    more.ConstituentProblem: ((32, 40, 1), [(8, 32, 512), (20, 40, 160)]),
+    more.AlignmentProblem: ((32, 100, 100), [(8, 32, 512)]),
+    more.ProjectiveProblem: ((32, 40), [(8, 32, 512), (20, 40, 160)]),
+    more.NonProjectiveProblem: ((32, 40), [(8, 32, 512), (20, 40, 160)]),
+    more.MatchingProblem: ((32, 100, 100), []),
 }
 SMALL_SIZES = {
     ChainProblem: ((2, 4, 3), [(2, 8), (4,), (3,)]),
     BoxProblem: ((2, 4), [(2,), (4, 8)]),
+    more.SegmentProblem: ((2, 4, 2, 2), []),
+    more.ConstituentProblem: ((2, 4, 2), []),
+    more.AlignmentProblem: ((2, 3, 4), []),
+    more.ProjectiveProblem: ((2, 3), []),
+    more.NonProjectiveProblem: ((2, 3), []),
+    more.MatchingProblem: ((2, 3, 4), []),
 }
 FUSED = ("numba", "triton")
 # The other contenders are left out where they would need more numbers or seconds than this.

@@ -210,8 +210,9 @@ class _Listing:
     def check_costs(self, cost: Callable[[int, Tensor, Tensor], float] | None) -> None:
         _require(bool((self.costs >= 0).all()), "a cost is negative or NaN")
         _require(not self.costs.gather(0, self.truth_index).any(), "cost(y, y) is not 0")
-        for row, outputs in enumerate(self.rows if cost is not None else []):
-            assert cost is not None
+        if cost is None:
+            return
+        for row, outputs in enumerate(self.rows):
             expected = [cost(row, self.truth[row], y) for y in outputs]
             self.close("cost", self.costs[: len(outputs), row], _float64(expected))
 

@@ -2,8 +2,8 @@
 
 import platform
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from importlib import metadata
+from itertools import permutations
 from math import inf
 from typing import Any
 
@@ -18,9 +18,13 @@ from structlearn.kernels.backends import (
     is_interpreting,
 )
 from structlearn.losses import crf_loss, hinge_loss
+from structlearn.structures.alignment import Alignment
 from structlearn.structures.boxes import Boxes
 from structlearn.structures.chain import Chain
+from structlearn.structures.constituents import Constituents
 from structlearn.structures.dependencies import Dependencies
+from structlearn.structures.matching import Matching
+from structlearn.structures.segments import Segments
 from structlearn.version import __version__
 
 _TOLERANCE = 1e-4
@@ -48,14 +52,25 @@ def _boxes(scores: _Scores, large: bool) -> Iterator[Boxes]:
 
 
 def _trees(scores: _Scores, large: bool) -> Iterator[Dependencies]:
+    size = 40 if large else 3
     for projective in (False, True):
-        yield Dependencies(scores(2, 7, 7), lengths=torch.tensor([6, 4]), projective=projective)
+        arcs, lengths = scores(2, size + 1, size + 1), torch.tensor([size, size - 1])
+        yield Dependencies(arcs, lengths=lengths, projective=projective)
+
+
+def _recurrences(scores: _Scores, large: bool) -> Iterator[Any]:
+    size = 40 if large else 2
+    lengths = torch.tensor([size, size - 1])
+    yield Segments(scores(2, size, 3, 2), scores(2, 2), lengths=lengths)
+    yield Constituents(scores(2, size, size, 2), lengths=lengths)
+    yield Alignment(scores(2, size, size + 1), gap=-0.5, gap_open=-1.0)
 
 
 _FAMILIES: dict[str, Callable[[_Scores, bool], Iterator[Any]]] = {
     "chain": _chains,
     "boxes": _boxes,
     "dependencies": _trees,
+    "recurrence": _recurrences,
 }
 
 
@@ -101,6 +116,7 @@ def examine(show: Callable[[str], None]) -> bool:
             if device == _CPU and is_interpreting() and has_kernels(family, "triton"):
                 show(f"  {family}: triton, through its interpreter")
                 healthy &= _check(family, "triton", device, show)
+        healthy &= _check_matching(device, show)
     show("\nEvery check passed." if healthy else "\nSome checks FAILED.")
     return healthy
 
@@ -127,7 +143,7 @@ def _check(family: str, backend: str, device: torch.device, show: Callable[[str]
     problems = list(
         _FAMILIES[family](lambda *shape: torch.randn(shape, generator=generator), large)
     )
-    truths = [replace(s, backend="torch").sample(1, generator)[0] for s in problems]
+    truths = [_moved(s, "torch", _CPU).sample(1, generator)[0] for s in problems]
     healthy = True
     for name, oracle in _ORACLES.items():
         errors = []
@@ -142,15 +158,30 @@ def _check(family: str, backend: str, device: torch.device, show: Callable[[str]
     return healthy
 
 
+def _check_matching(device: torch.device, show: Callable[[str], None]) -> bool:
+    scores = torch.randn(2, 3, 4, generator=torch.Generator().manual_seed(0))
+    s, every = Matching(scores.to(device)), torch.tensor([*permutations(range(4), 3)])
+    best = s.score(every[:, None].expand(-1, 2, -1).to(device)).amax(0)
+    right = torch.equal(s.score(s.argmax()), best)
+    show(f"  matching: SciPy's argmax, on the CPU, is {'right' if right else 'WRONG'}")
+    return right
+
+
+def _moved(s: Any, backend: str, device: torch.device) -> Any:
+    s = pytree.tree_map_only(Tensor, lambda value: value.to(device, copy=True), s)
+    s.backend = backend
+    return s
+
+
 def _answer(
     oracle: Callable[[Any, Tensor], Tensor], s: Any, y: Tensor, backend: str, device: torch.device
 ) -> Tensor:
     """The oracle's values and then any gradients, as one vector on the CPU."""
-    s = pytree.tree_map_only(Tensor, lambda value: value.to(device, copy=True), s)
+    s = _moved(s, backend, device)
     leaves = [
         value.requires_grad_() for value in pytree.tree_leaves(s) if value.is_floating_point()
     ]
     with torch.enable_grad():
-        values = oracle(replace(s, backend=backend), y.to(device))
+        values = oracle(s, y.to(device))
         gradients = torch.autograd.grad(values.sum(), leaves) if values.requires_grad else ()
     return torch.cat([part.detach().flatten().cpu() for part in (values, *gradients)])

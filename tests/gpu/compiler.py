@@ -18,6 +18,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+import structlearn as sl
+from structlearn.kernels.recurrence.ops import draw_uniforms
+
 LABELS = [8, 16, 32, 64, 128, 256, 512, 1024]  # a count for each tile
 
 
@@ -69,7 +72,33 @@ def call_boxes(backend, options, dtype, rows, size, offset):
             backend.margin(cells, sizes, shapes, y, costs, flag, flag)
 
 
-CALLS = {"chain": call_chain, "boxes": call_boxes}
+def call_recurrence(backend, options, dtype, rows, size, offset):
+    """An alignment has few ways for each item, and a tree over twenty words has many."""
+    pairs, spans = (
+        zeros(rows, size, 9, dtype=dtype),
+        zeros(rows, size + 20, size + 20, 1, dtype=dtype),
+    )
+    for s in (sl.Alignment(pairs), sl.Constituents(spans)):
+        scores, ends, name, sizes = s._arguments()
+        for flag in (False, True):
+            uniforms = draw_uniforms(scores, name, sizes, size, None) if flag else None
+            backend.inside_outside(scores, ends, name, sizes, flag)
+            backend.derive(scores, ends, uniforms, name, sizes, size)
+
+
+def call_dependencies(backend, options, dtype, rows, size, offset):
+    for flag in (False, True):
+        backend._matrix_tree(
+            zeros(rows, size, size, dtype=torch.float64, offset=offset), flag, flag
+        )
+
+
+CALLS = {
+    "chain": call_chain,
+    "boxes": call_boxes,
+    "recurrence": call_recurrence,
+    "dependencies": call_dependencies,
+}
 
 
 def describe(kernel, constants):

@@ -20,7 +20,7 @@ def test_a_small_run_checks_times_and_reports(tmp_path, capsys):
     assert result["versions"]["torch"].startswith(torch.__version__.split("+")[0])
     assert {"conformance", "benchmark", "compiled step"} <= result["checks"].keys()
     rows = result["timings"]
-    assert len({row["oracle"] for row in rows}) == 7
+    assert len({row["oracle"] for row in rows}) == sum(len(kind.oracles) for kind in oracles.SIZES)
     assert {row["contender"] for row in rows} >= {"numba", "torch", "pytorch-crf", "broadcast"}
     assert all(row["quartiles"][0] <= row["median"] <= row["quartiles"][1] for row in rows)
     capsys.readouterr()

@@ -15,6 +15,8 @@ import pytest
 pytestmark = pytest.mark.slow
 KERNELS = {
     "chain": {"viterbi_rows", "sum_rows", "rank_rows", "sample_rows", "weigh_rows"},
+    "recurrence": {"fill_charts", "derive_rows"},
+    "dependencies": {"sum_trees"},
     "boxes": {
         *("bound_bands", "score_boxes", "pick_boxes", "margin_maps"),
         *("sum_boxes", "sum_parts", "count_boxes", "share_counts"),

@@ -5,6 +5,7 @@ import torch
 from hypothesis import Phase, settings
 from torch.utils import _pytree as pytree
 
+import structlearn as sl
 from tests.conformance import (
     test_boxes,
     test_candidates,
@@ -26,9 +27,12 @@ class OnDevice:
             # The interpreter takes a second over an example, and minutes to shrink a failure.
             test, name = request.function.__func__, "_hypothesis_internal_use_settings"
             usual = getattr(test, name)
-            count = min(usual.max_examples, 10 if "enumeration" in request.node.name else 3)
+            count = min(usual.max_examples, self.interpreted_examples(request.node.name))
             fewer = settings(usual, max_examples=count, phases=[Phase.generate])
             monkeypatch.setattr(test, name, fewer)
+
+    def interpreted_examples(self, test):
+        return 10 if "enumeration" in test else 3
 
     def draw(self, data):
         case = super().draw(data)
@@ -42,6 +46,20 @@ class OnDevice:
         return tensor.to(self.device)
 
 
+class OnTheEngine(OnDevice):
+    """These share their kernels, and each sample is a program of its own for the interpreter."""
+
+    @pytest.fixture(autouse=True)
+    def _few_samples(self, monkeypatch, device):
+        if device.type == "cpu":
+            monkeypatch.setattr(sl.testing, "_SAMPLES", 2)
+
+    def interpreted_examples(self, test):
+        if not ("enumeration" in test and "dtype0" in test):
+            pytest.skip("on a card only: tests/gpu/test_recurrences.py covers the kernels")
+        return 2
+
+
 class TestChain(OnDevice, test_chain.TestChain):
     pass
 
@@ -50,27 +68,27 @@ class TestBoxes(OnDevice, test_boxes.TestBoxes):
     pass
 
 
-class TestProjective(OnDevice, test_dependencies.TestProjective):
+class TestProjective(OnTheEngine, test_dependencies.TestProjective):
     pass
 
 
-class TestNonProjective(OnDevice, test_dependencies.TestNonProjective):
+class TestNonProjective(OnTheEngine, test_dependencies.TestNonProjective):
     pass
 
 
-class TestSegments(OnDevice, test_recurrences.TestSegments):
+class TestSegments(OnTheEngine, test_recurrences.TestSegments):
     pass
 
 
-class TestConstituents(OnDevice, test_recurrences.TestConstituents):
+class TestConstituents(OnTheEngine, test_recurrences.TestConstituents):
     pass
 
 
-class TestAlignment(OnDevice, test_recurrences.TestAlignment):
+class TestAlignment(OnTheEngine, test_recurrences.TestAlignment):
     pass
 
 
-class TestOwnRecurrence(OnDevice, test_recurrences.TestOwnRecurrence):
+class TestOwnRecurrence(OnTheEngine, test_recurrences.TestOwnRecurrence):
     pass
 
 

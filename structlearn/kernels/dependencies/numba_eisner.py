@@ -1,4 +1,7 @@
-"""Compiled projective searches, always in float64. `eisner` explains the chart.
+"""Eisner's projective searches, in float64. Vectors run along a row, so one sentence fills them.
+
+A *span* runs from a start to an end position, and has its head at one of the two. An *open* span
+holds the arc between its ends, and a *complete* one all of the head's descendants on that side.
 
 A chart is indexed [kind, width, start], so that one vector holds eight spans of the same width,
 and their halves lie side by side as well. Spans that run past the sentence have no weight.
@@ -11,7 +14,6 @@ from math import inf, log
 
 import numpy as np
 
-from structlearn.kernels.dependencies.eisner import LEFT, OPEN_LEFT, OPEN_RIGHT, RIGHT, RULES
 from structlearn.kernels.dependencies.numba_trees import (
     LANES,
     SAFE,
@@ -24,9 +26,13 @@ from structlearn.kernels.runtime import simd
 from structlearn.kernels.runtime.compiled import Array, helper, kernel
 from structlearn.kernels.runtime.simd import load, multiply_add, splat, store
 
-# The two open spans over the same words are made alike, and share this one without their arcs.
-_INNER = 4
-_RULES = (*RULES, RULES[OPEN_RIGHT])
+# The kinds of span, named for the way that their arcs point. The two open spans over the same
+# words are made alike, and share the inner one without their arcs.
+OPEN_RIGHT, OPEN_LEFT, RIGHT, LEFT, _INNER = range(5)
+# A span (start, end) of each kind joins first(start, split) to second(split + gap, end). There are
+# end - start splits, from start + offset on. The columns are first, second, offset and gap.
+_FACING = RIGHT, LEFT, 0, 1
+_RULES = _FACING, _FACING, (OPEN_RIGHT, RIGHT, 1, 0), (LEFT, OPEN_LEFT, 0, 0), _FACING
 _BEST, _PROBABILITIES, _LOGS = range(3)
 _Mode = int | np.int64  # passed as an int64, or Numba would compile each helper once per mode
 _LOWEST, _TINY = -np.finfo(np.float64).max, 1e-300

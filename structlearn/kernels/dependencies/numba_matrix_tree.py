@@ -123,10 +123,10 @@ def _eliminate_logs(
     """
     total = 0.0
     for word in range(length, 0, -1):
-        rival = -inf
-        for head in range(2, word + 1 if single_root else 0):
-            rival = max(rival, final[1, head])
-        swapped[word] = _log_pivot(final, word, single_root) < rival
+        best_of_first = -inf
+        for head in range(2, word + 1):
+            best_of_first = max(best_of_first, final[1, head])
+        swapped[word] = single_root and _log_pivot(final, word, single_root) < best_of_first
         if swapped[word]:
             _swap_with_first(final, length, word)
         pivot = pivots[word] = _log_pivot(final, word, single_root)

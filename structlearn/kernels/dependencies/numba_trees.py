@@ -152,7 +152,8 @@ def finish_losses(
     """
     for row in range(len(arcs)):
         value = values[row] if 0 <= lengths[row] < arcs.shape[1] else nan
-        for i in range(lengths[row] if isfinite(value) else 0):
+        words = lengths[row] if isfinite(value) else 0
+        for i in range(words):
             truth, head = truths[row, i], best[row, i] if len(best) else 0
             if flaws[row, i] != SOUND or head < 0:
                 value = nan
