@@ -138,7 +138,7 @@ class Treebank:
             try:
                 trees.append(tree := torch.tensor([int(head) for head in heads]))
                 sl.Dependencies(torch.zeros(1, len(tree) + 1, len(tree) + 1)).score(tree[None])
-            except ValueError as error:
+            except (ValueError, RuntimeError) as error:  # the latter for an overflow in older torch
                 problem = f"the HEAD column of this sentence is not a tree ({error})"
                 raise FileFormatError(self.file.name, problem, sentence.first_line) from None
         return trees

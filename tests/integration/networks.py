@@ -94,6 +94,7 @@ class BoxNetwork(nn.Module):
 
 KINDS = {"chain": ChainNetwork, "boxes": BoxNetwork}
 for_each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+needs_recent_torch = pytest.mark.skipif(torch.__version__ < "2.11", reason="needs torch 2.11")
 
 
 def randomized(network):

@@ -12,6 +12,7 @@ from tests.integration.networks import (
     Applying,
     assert_same,
     for_each_kind,
+    needs_recent_torch,
     outcome,
     randomized,
 )
@@ -106,6 +107,7 @@ def test_vmap_gives_per_example_answers_and_gradients(kind):
         mapped(parameters, batch[0], batch[1].clamp(min=1), torch.full_like(batch[2], 99))
 
 
+@needs_recent_torch
 def test_gradients_flow_back_through_vmap(kind):
     scores = [
         torch.stack(pair).requires_grad_()

@@ -33,9 +33,10 @@ def register_op(
 
     A compiler leaves an op that is not `capturable` out of its CUDA graphs.
     """
-    tags = () if capturable else (torch.Tag.cudagraph_unsafe,)
+    unsafe = None if capturable else getattr(torch.Tag, "cudagraph_unsafe", None)
+    options: dict[str, Any] = {} if unsafe is None else {"tags": [unsafe]}  # both from torch 2.8
     definition = torch.library.custom_op(
-        f"structlearn::{name}", implementation, mutates_args=(), schema=schema, tags=tags
+        f"structlearn::{name}", implementation, mutates_args=(), schema=schema, **options
     )
     op: Callable[..., Any] = getattr(torch.ops.structlearn, name).default
     definition.register_fake(fake)
