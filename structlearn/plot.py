@@ -1,4 +1,4 @@
-"""Pictures of fits, chains, boxes and trees. Drawing needs matplotlib, the extra `plot`.
+"""Pictures of fits, chains, grids, boxes and trees. Drawing needs matplotlib, the extra `plot`.
 
 Each function draws on `ax`, or else on a new figure, and returns the axes. Numbers may be tensors
 on any device, arrays or lists. Words and names are drawn as they are, and never read as formulas.
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
-__all__ = ["boxes", "convergence", "marginals", "transitions", "trees"]
+__all__ = ["boxes", "convergence", "grid", "marginals", "transitions", "trees"]
 
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 _BOX_COLOURS = ("#00e640", "#ffd600", "#ff4dff", "#00e5ff", "#ffffff")
@@ -183,6 +183,58 @@ def boxes(
     if isinstance(boxes, Mapping) and entries:
         below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "ncols": min(len(entries), 2)}
         _legend(ax, entries, facecolor="0.25", labelcolor="white", fontsize="small", **below)
+    ax.set(xlim=extent[:2], ylim=extent[2:], xticks=[], yticks=[])
+    return ax
+
+
+def grid(
+    labels: Any,
+    names: Sequence[Any] | None = None,
+    *,
+    image: ImageLike | None = None,
+    truth: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """A labelled grid, with a colour for each label.
+
+    Args:
+        labels: (H, W). A cell of -100 is left clear.
+        names: the K names, for a legend of the labels in use.
+        image: a picture to show in grey beneath, stretched to the grid.
+        truth: the true labels, (H, W). Black lines run where two of them meet.
+        ax: where to draw.
+
+    >>> ax = sl.plot.grid([[0, 0, 1], [0, 1, 1]], ["sky", "hill"], truth=[[0, 1, 1], [0, 1, 1]])
+    """
+    cells = _numbers("labels", labels, "(H, W)", 2)
+    used = np.unique(cells[cells != PAD])
+    if not (np.isfinite(used) & (used >= 0) & (used == used.round())).all():
+        raise InputError(f"labels must be whole numbers from 0, or -100; got {used}")
+    count = max(int(used.max(initial=0)) + 1, 0 if names is None else len(names))
+    legend = [] if names is None else _names("names", names, count)
+    right = None if truth is None else _numbers("truth", truth, "(H, W)", 2)
+    if right is not None and right.shape != cells.shape:
+        raise InputError(f"labels has shape {cells.shape}, but truth has shape {right.shape}")
+    picture = None if image is None else read_image(image).convert("L").convert("RGB")
+
+    (height, width), extent = cells.shape, (0, cells.shape[1], cells.shape[0], 0)
+    ax = _axes(ax, 5, float(np.clip(5 * height / width, 2, 7)))
+    scale = _pyplot().get_cmap("tab10" if count <= 10 else "tab20" if count <= 20 else "turbo")
+    colours = scale(np.arange(count) if count <= 20 else np.linspace(0, 1, count))
+    shown = colours[cells.clip(min=0).astype(int)]
+    shown[..., 3] = (cells != PAD) * (1 if picture is None else 0.5)
+    if picture is not None:
+        ax.imshow(np.asarray(picture), extent=extent)
+    ax.imshow(shown, extent=extent, interpolation="nearest")
+    if right is not None:
+        y, x = np.nonzero(right[:, 1:] != right[:, :-1])
+        ax.vlines(x + 1, y, y + 1, "black", linewidth=1)
+        y, x = np.nonzero(right[1:] != right[:-1])
+        ax.hlines(y + 1, x, x + 1, "black", linewidth=1)
+    if legend:
+        box = _pyplot().Rectangle
+        entries = [(box((0, 0), 1, 1, color=colours[k]), legend[k]) for k in used.astype(int)]
+        _legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
     ax.set(xlim=extent[:2], ylim=extent[2:], xticks=[], yticks=[])
     return ax
 

@@ -22,6 +22,7 @@ ODD = ["$\\nonsense{$", "_hidden", "$5 or $6"]
 CALLS = {
     "boxes": lambda **ax: plot.boxes(IMAGE, {name: [1, 2, 3, 4] for name in ODD}, **ax),
     "convergence": lambda **ax: plot.convergence(dict.fromkeys(ODD, PRIMAL), **ax),
+    "grid": lambda **ax: plot.grid([[0, 1, 2]], ODD, **ax),
     "marginals": lambda **ax: plot.marginals(np.eye(3), ODD, ODD, **ax),
     "transitions": lambda **ax: plot.transitions(np.eye(3), ODD, **ax),
     "trees": lambda **ax: plot.trees([2, 0, 2], ODD, **ax),
@@ -173,3 +174,17 @@ def test_importing_needs_no_matplotlib():
     code = "import sys; sys.modules['matplotlib'] = None\nfrom structlearn import *\nplot.boxes"
     finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr
+
+
+def test_a_grid_has_a_colour_for_each_label_and_lines_between_the_true_ones():
+    ax = plot.grid([[0, 2], [2, -100]], ["a", "b", "c"], image=IMAGE, truth=[[0, 0], [1, 0]])
+    shown = np.asarray(ax.images[1].get_array())
+    assert (shown[0, 1] == shown[1, 0]).all()
+    assert (shown[0, 0] != shown[0, 1]).any()
+    assert shown[..., 3].tolist() == [[0.5, 0.5], [0.5, 0]]
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["a", "c"]
+    lines = [line.tolist() for each in ax.collections for line in each.get_segments()]
+    assert lines == [[[1, 1], [1, 2]], [[0, 1], [1, 1]]]
+    for bad in ({"labels": [[0.5]]}, {"names": ["a"]}, {"truth": [[0]]}):
+        with pytest.raises(InputError, match=next(iter(bad))):
+            plot.grid(**{"labels": [[0, 1]]} | bad)

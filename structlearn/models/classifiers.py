@@ -1,20 +1,18 @@
-"""Linear models whose outputs are one class, a set of labels, or one of the listed candidates."""
+"""Linear models whose outputs are one class, or one of the listed candidates."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from structlearn.kernels.backends import Backend
 from structlearn.kernels.linear.corpus import Corpus
 from structlearn.kernels.runtime.compiled import Array
 from structlearn.models.base import LinearModel, zero_weights
 from structlearn.models.packed import Packed, pack_vectors
-from structlearn.models.steps import sequences, sparse_rows
+from structlearn.models.steps import sequences
 from structlearn.structures.candidates import CandidateCosts, Candidates
-from structlearn.structures.chain import Chain, ChainCosts
 
 
 class LinearCandidates(LinearModel):
@@ -107,62 +105,3 @@ class MultiClass(LinearModel):
         return sequences(
             pack_vectors(xs, self.weight), ys, known, self.weight, False, barriers, costs
         )
-
-
-class MultiLabel(LinearModel):
-    """Any subset of L labels. An x is (F,), and a y is (L,) of zeros and ones.
-
-    A label that is on scores `x @ weight[:, label]`. There is no bias.
-
-    Args:
-        num_features, num_labels: F and L.
-        chained: whether to also learn `transitions` (L-1, 2, 2), a score for each joint value of
-            two neighbouring labels.
-        costs: as in `Chain`, over the two values. `torch.tensor([1, 3])` makes a missed label cost
-            three times as much as a spurious one.
-        sparse_grad: as in `LinearChain`.
-        backend, validate: passed on to the `Chain`.
-
-    >>> model, xs = sl.models.MultiLabel(2, 3), torch.eye(2)
-    >>> result = sl.solvers.Perceptron().fit(model, xs, [[1, 0, 1], [0, 1, 1]])
-    >>> sl.predict(model, xs)
-    [tensor([1, 0, 1]), tensor([0, 1, 1])]
-    """
-
-    _weight_names = ("weight", "transitions")
-
-    def __init__(
-        self,
-        num_features: int,
-        num_labels: int,
-        *,
-        chained: bool = False,
-        costs: ChainCosts = "hamming",
-        sparse_grad: bool = False,
-        backend: Backend = "auto",
-        validate: bool = True,
-    ) -> None:
-        super().__init__(costs, backend, validate, num_features=num_features, num_labels=num_labels)
-        self.sparse_grad = sparse_grad
-        self.weight = zero_weights(num_features, num_labels)
-        self.transitions = zero_weights(num_labels - 1, 2, 2) if chained else None
-
-    def forward(self, xs: Sequence[Any]) -> Chain:
-        """Chains of L positions, from B dense or sparse vectors (F,) or one matrix (B, F)."""
-        scores = pack_vectors(xs, self.weight).times(self.weight, self.sparse_grad)
-        emissions = torch.stack([torch.zeros_like(scores), scores], 2)
-        if self.transitions is None:
-            return Chain(emissions, scores.new_zeros(2, 2), **self._options())
-        return Chain(emissions, self.transitions.expand(len(scores), -1, -1, -1), **self._options())
-
-    def _differences(self, xs: Sequence[Any], y_true: Tensor, y: Tensor) -> list[Tensor]:
-        x = pack_vectors(xs, self.weight).rows_at(torch.arange(len(y), device=y.device))
-        if x.is_sparse:
-            values = x._values()[:, None] * (y_true - y)[x._indices()[0]]
-            differences = [sparse_rows(x._indices(), values, len(y), self.weight)]
-        else:
-            differences = [x[:, :, None] * (y_true - y)[:, None]]
-        if self.transitions is not None:
-            plus, minus = (one_hot(2 * v[:, :-1] + v[:, 1:], 4) for v in (y_true, y))
-            differences.append(plus - minus)
-        return differences

@@ -1,6 +1,6 @@
 """The protocol through which a linear model offers the solvers faster steps than autograd's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from inspect import isfunction
 from typing import Any, ClassVar
 
@@ -24,6 +24,10 @@ class OffersSteps(nn.Module):
     """
 
     _weight_names: ClassVar[tuple[str, ...]] = ("weight",)  # in the order of w
+    _nonnegative: tuple[str, ...] = ()  # the parameters that every solver must keep at 0 or above
+
+    def _before_fit(self, ys: list[Array], weights: Array, add: Callable[[Tensor], Tensor]) -> None:
+        """See this rank's true outputs and their weights. `add` sums a tensor over the ranks."""
 
     def _corpus(self, xs: Sequence[Any], ys: list[Array], known: list[Array]) -> Corpus | None:
         """All examples for `kernels.linear`, which then searches and steps without torch.

@@ -94,8 +94,8 @@ class Bundle:
     def solve(self, tolerance: float) -> tuple[Tensor, float]:
         """Maximise the dual to within `tolerance`. Returns Σ α ψ in float64, and the dual."""
         count = self._count
-        if self._objective.l1:
-            dual = self._maximise_with_l1(self._offsets[:count], self._alphas[:count], tolerance)
+        if self._objective.has_kinks:
+            dual = self._maximise_with_kinks(self._offsets[:count], self._alphas[:count], tolerance)
         else:
             dual = _maximise(self._gram, self._offsets[:count], self._alphas[:count], tolerance)
         self._idle[:count] = np.where(self._alphas[:count] > 0, 0, self._idle[:count] + 1)
@@ -103,11 +103,12 @@ class Bundle:
             self._remove(slot)
         return self._sums(), dual
 
-    def _maximise_with_l1(self, offsets: Array, alphas: Array, tolerance: float) -> float:
+    def _maximise_with_kinks(self, offsets: Array, alphas: Array, tolerance: float) -> float:
         """The dual is the most of α·offsets − ½‖Σ α ψ − u‖² over every u with elements within ±l1.
 
-        For a fixed u that is the plain QP with other offsets, and the best u is Σ α ψ − w. The two
-        are found in turn, with the momentum of Beck and Teboulle (2009).
+        Where w must not be negative, u has no lower limit. For a fixed u that is the plain QP with
+        other offsets, and the best u is Σ α ψ − w. The two are found in turn, with the momentum of
+        Beck and Teboulle (2009).
         """
         gram, last = self._gram[: self._count, : self._count], np.zeros(self._count)
         for turn in range(_MAX_TURNS + 1):

@@ -61,7 +61,7 @@ class Latent(Solver):
         solver = replace(self.solver, batch_size=self.batch_size or self.solver.batch_size)
         # The inner solver makes the problem, since it knows the process group.
         problem = solver._problem(model, xs, ys, sample_weight)
-        problem.objective = self._objective()
+        problem.objective = replace(problem.objective, flags=self._objective().flags)
         return problem
 
     def _start(self, problem: Problem, state: State | None, resumed: bool) -> Run:

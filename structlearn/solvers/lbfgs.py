@@ -1,7 +1,7 @@
 """Full-batch L-BFGS, as in Nocedal and Wright, "Numerical Optimization", chapter 7.
 
-With l1 it is the orthant-wise method of Andrew and Gao (2007): a step follows the shortest
-subgradient, and stops a weight at 0 rather than change its sign.
+With l1, or weights that must not be negative, it is the orthant-wise method of Andrew and Gao
+(2007): a step follows the shortest subgradient, and stops a weight at 0 before it changes sign.
 
 `torch.optim.LBFGS` cannot pause for a check without evaluating the objective twice, and allocates
 several vectors per iteration, which with millions of weights takes longer than the pass itself.
@@ -70,7 +70,7 @@ class LbfgsRun(Run):
         self._spare.append(scaled)
         for step, change, product in self._pairs:
             direction.add_(step, alpha=shares.pop() - self._dot(change, direction) / product)
-        if self._objective.l1:  # a weight leaves 0 only downhill
+        if self._objective.has_kinks:  # a weight leaves 0 only downhill
             direction.masked_fill_((self._w == 0) & (direction * self._steepest >= 0), 0)
         return direction
 
@@ -79,7 +79,7 @@ class LbfgsRun(Run):
         slope, size = self._dot(direction, self._steepest), 1.0
         for _ in range(_MAX_BACKTRACKS):
             torch.add(self._w, direction, alpha=size, out=w)
-            if self._objective.l1:
+            if self._objective.has_kinks:
                 w.masked_fill_(w * self._w < 0, 0)
             value = self._evaluate(w, gradient)
             monitor.count_pass()
@@ -97,7 +97,7 @@ class LbfgsRun(Run):
 
     def _accept(self, step: Tensor, w: Tensor, gradient: Tensor, value: float) -> None:
         change = torch.sub(gradient, self._gradient, out=self._gradient)
-        if self._objective.l1:  # the curvature among the weights that move
+        if self._objective.has_kinks:  # the curvature among the weights that move
             change.masked_fill_(step == 0, 0)
         self._spare.append(self._w)
         self._w, self._gradient, self._value = w, gradient, value

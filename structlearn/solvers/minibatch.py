@@ -110,6 +110,7 @@ class MinibatchRun(Run):
             rows = moving[z]
             cut_off[rows] = z[rows].clamp(-self._width, self._width)
             z[rows] -= cut_off[rows]
+        problem.weights.project()
 
     def _add_over_ranks(self) -> None:
         weights = self._problem.weights

@@ -135,8 +135,8 @@ class _OneSlackRun(Run):
             # If this w seems to beat the best, the cache lacks its worst outputs: search again.
             if cached_primal < self._best_primal - 0.05 * gap or monitor.out_of_time():
                 break
-        # With l1, a cut near the best point may not raise the dual. One at the QP's does.
-        if self._objective.l1 and self._dual <= before:
+        # With kinks, a cut near the best point may not raise the dual. One at the QP's does.
+        if self._objective.has_kinks and self._dual <= before:
             self._reach = 1.0
         monitor.count_pass()
 

@@ -89,6 +89,7 @@ class _PerceptronRun(Run):
             w = self._lag / -self._visits
             w += self._w
         problem.weights.write(torch.from_numpy(w))
+        problem.weights.project()  # a mean of zeros may round below 0
         if self._corpus is None or not np.isfinite(w).all():
             return problem.total_loss()
         violations = search_all(self._corpus, w, with_cost=False)[1]
@@ -126,6 +127,9 @@ class _PerceptronRun(Run):
             return False
         indices, places = np.unique(psi.indices, return_inverse=True)
         change = problem.sample_weight[index] * np.bincount(places, psi.values)
+        if problem.objective.nonnegative is not None:
+            floored = as_array(problem.objective.nonnegative[indices])
+            change = np.where(floored, change.clip(min=-self._w[indices]), change)
         self._w[indices] += change
         if len(self._lag):
             self._lag[indices] += self._visits * change

@@ -100,18 +100,18 @@ class Small:
         for parameter in model.parameters():
             nn.init.zeros_(parameter)
         for x, y in zip(self.xs, self.ys, strict=True):
-            s, truth, rows = model([x.double()]), sl.pad([y]), []
-            true_score, true_features = s.score(truth), sl.joint_feature(model, x.double(), y)
+            s, truth, rows = model([in_double(x)]), sl.pad([y]), []
+            true_score, true_features = s.score(truth), sl.joint_feature(model, in_double(x), y)
             for output in self.outputs(x):
                 other = sl.pad([output])
                 offset = (s.score(other) + s.cost(truth, other) - true_score).item()
                 if offset > -np.inf:
-                    psi = true_features - sl.joint_feature(model, x.double(), output)
+                    psi = true_features - sl.joint_feature(model, in_double(x), output)
                     rows.append((psi.numpy(), offset))
             yield rows
 
-    def optimum(self, C, sample_weight=None, l1=0.0):
-        """The objective and w of the QP with every constraint written out."""
+    def optimum(self, C, sample_weight=None, l1=0.0, floored=0):
+        """The objective and w of the QP with every constraint, and the last `floored` of w ≥ 0."""
         rows = [(n, *row) for n, rows in enumerate(self.constraints()) for row in rows]
         owners, psi, offsets = map(np.array, zip(*rows, strict=True))
         count, dim = len(self.xs), psi.shape[1]
@@ -123,11 +123,12 @@ class Small:
         above = np.block(
             [[psi, np.eye(count)[owners], np.zeros_like(psi)], [eye, gap, eye], [-eye, gap, eye]]
         )
+        above = np.concatenate([above, np.eye(dim, above.shape[1])[dim - floored :]])
         solution = clarabel.DefaultSolver(
             scipy.sparse.diags([1.0] * dim + [0.0] * (count + dim), format="csc"),
             np.concatenate([np.zeros(dim), C * weights, np.full(dim, l1)]),
             scipy.sparse.csc_matrix(-above),
-            np.concatenate([-offsets, np.zeros(2 * dim)]),
+            np.concatenate([-offsets, np.zeros(2 * dim + floored)]),
             [clarabel.NonnegativeConeT(len(above))],
             settings,
         ).solve()
@@ -139,6 +140,10 @@ class Small:
         ]
         w = flat(model)
         return (w @ w / 2 + l1 * w.abs().sum()).item() + C * sum(losses)
+
+
+def in_double(x):
+    return (x[0].double(), *x[1:]) if isinstance(x, tuple) else x.double()
 
 
 def flat(model):

@@ -49,8 +49,9 @@ class Dual(NamedTuple):
     offsets: Array  # (m,) the violation at w = 0
     outputs: Outputs
     w: Array  # (D,)
-    sums: Array  # (D,) Σ α ψ. Without l1 it is w itself
+    sums: Array  # (D,) Σ α ψ. Without either of the next two it is w itself
     l1: float
+    nonnegative: Array  # (D,) which of w are raised to 0 if below; or empty
 
 
 class _Direction(NamedTuple):
@@ -135,20 +136,20 @@ def _merge(indices: Array, values: Array, direction: _Direction) -> int:
 
 
 @small_helper
-def _shrink(value: float, l1: float) -> float:
-    """Soft thresholding."""
-    return value - min(max(value, -l1), l1)
+def _shrink(value: float, l1: float, nonnegative: Array, index: int) -> float:
+    """Soft thresholding, for the weight at `index`."""
+    least = -np.inf if len(nonnegative) and nonnegative[index] else -l1
+    return value - min(max(value, least), l1)
 
 
 @helper
-def _line_search(
-    sums: Array, l1: float, indices: Array, values: Array, rise: float, limit: float
-) -> float:
+def _line_search(dual: Dual, indices: Array, values: Array, rise: float, limit: float) -> float:
     """The best step up to `limit` along a sparse vector, where the dual's slope starts at `rise`.
 
-    With l1 the slope is piecewise linear, and Newton's method within a bracket finds its zero.
+    Where w stops at 0 the slope is piecewise linear, and Newton's method in a bracket finds its 0.
     """
-    if l1 == 0:
+    sums, l1, nonnegative = dual.sums, dual.l1, dual.nonnegative
+    if l1 == 0 and len(nonnegative) == 0:
         curvature = 0.0
         for place in range(len(indices)):
             curvature += values[place] ** 2
@@ -158,8 +159,8 @@ def _line_search(
         slope, curvature = rise, 0.0
         for place in range(len(indices)):
             before, value = np.float64(sums[indices[place]]), values[place]
-            after = _shrink(before + step * value, l1)
-            slope -= value * (after - _shrink(before, l1))
+            after = _shrink(before + step * value, l1, nonnegative, indices[place])
+            slope -= value * (after - _shrink(before, l1, nonnegative, indices[place]))
             curvature += value * value * (after != 0)
         if abs(slope) <= 1e-3 * rise or (slope > 0 and step == limit):
             return step
@@ -188,16 +189,16 @@ def _improve(
         used = _merge(block.indices[:used], block.values, direction)
         indices, values = direction.indices[:used], direction.values
         rise = block.violations[toward] - block.violations[away]
-        step = _line_search(sums, dual.l1, indices, values, rise, block.alphas[away])
+        step = _line_search(dual, indices, values, rise, block.alphas[away])
         for slot, change in ((toward, step), (away, -step)):
             block.alphas[slot] += change
             if slot > 0:
                 dual.alphas[members[slot]] = block.alphas[slot]
         for place in range(used):
             sums[indices[place]] += step * values[place]
-        if dual.l1 > 0:
+        if dual.l1 > 0 or len(dual.nonnegative):
             for index in indices:
-                dual.w[index] = _shrink(sums[index], dual.l1)
+                dual.w[index] = _shrink(sums[index], dual.l1, dual.nonnegative, index)
     return first_gap
 
 

@@ -1,7 +1,7 @@
 """A model with its training data: the objective, and the searches that solvers ask for."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
 from typing import Any, NamedTuple, TypeVar
@@ -67,7 +67,7 @@ class Problem:
         batch_size: int | None,
         process_group: Any,
     ) -> None:
-        self.objective, self.model, self.batch_size = objective, model, batch_size
+        self.model, self.batch_size = model, batch_size
         self.device = Inputs(model, []).device
         if self.device.type == "mps":
             raise BackendError("solvers need float64, which MPS lacks: fit model.cpu() instead")
@@ -80,6 +80,11 @@ class Problem:
             if len(self.inputs) != len(self.ys):
                 raise InputError(f"xs has {len(self.inputs)} examples, but ys has {len(self.ys)}")
             self.sample_weight = _checked_weights(sample_weight, len(self.ys))
+        self.objective = replace(objective, nonnegative=self.weights.nonnegative())
+        self.weights.project()
+        for part in model.modules():
+            if isinstance(part, OffersSteps):
+                part._before_fit(self.ys, self.sample_weight, self.ranks.add)
         self.known = self.ys  # with -100 for any part that a solver has filled in
         self.lengths = np.array([len(y) if y.ndim else 1 for y in self.ys], np.int64)
         self._centre = False  # whether scores are so large that their differences would be lost

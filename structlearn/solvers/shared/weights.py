@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.inference import trainable
 from structlearn.models.packed import bounds_of
+from structlearn.models.steps import OffersSteps
 
 _CHUNK = 1 << 16
 
@@ -29,6 +30,22 @@ class Weights:
         self.size, self.device = int(self.bounds[-1]), self.parameters[0].device
         self.dtype = reduce(torch.promote_types, [p.dtype for p in self.parameters], torch.float32)
         self.array_dtype = as_array(torch.empty(0, dtype=self.dtype)).dtype
+        parts = [part for part in model.modules() if isinstance(part, OffersSteps)]
+        floored = {id(getattr(part, name)) for part in parts for name in part._nonnegative}
+        self.floored = [p for p in self.parameters if id(p) in floored]
+
+    def nonnegative(self) -> Tensor | None:
+        """Which elements of w must stay at 0 or above, (D,) bools; None if none must."""
+        if not self.floored:
+            return None
+        flags = [any(p is floored for floored in self.floored) for p in self.parameters]
+        return torch.from_numpy(np.repeat(flags, np.diff(self.bounds))).to(self.device)
+
+    @torch.no_grad()
+    def project(self) -> None:
+        """Raise to 0 the model's weights that must not be below it."""
+        for parameter in self.floored:
+            parameter.clamp_(min=0)
 
     def zeros(self) -> Tensor:
         """A new vector of zeros."""
@@ -74,10 +91,11 @@ class Weights:
         return self.read() if any(p.count_nonzero() for p in self.parameters) else None
 
     def probe(self, scale: float) -> Tensor:
-        """Fixed pseudo-random weights, the same on every machine."""
+        """Fixed pseudo-random weights, the same on every machine. They heed `nonnegative`."""
         pattern = torch.arange(1.0, min(self.size, 10_007) + 1, dtype=torch.float64).square().sin()
         tile = (scale * pattern).to(self.device, self.dtype)
-        return tile.repeat(-(-self.size // len(tile)))[: self.size]
+        w, floored = tile.repeat(-(-self.size // len(tile)))[: self.size], self.nonnegative()
+        return w if floored is None else w.abs().where(floored, w)
 
     def add_gradient(self, value: Tensor, out: Tensor) -> None:
         """Add the gradient of a scalar to the vector `out`."""

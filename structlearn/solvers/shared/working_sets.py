@@ -8,7 +8,7 @@ import torch
 from structlearn.errors import InputError
 from structlearn.kernels.linear import dual as kernels
 from structlearn.kernels.linear.corpus import Corpus, Outputs
-from structlearn.kernels.runtime.compiled import Array
+from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.models.packed import bounds_of, ranges
 from structlearn.solvers.result import State
 from structlearn.solvers.shared.monitor import Monitor
@@ -49,6 +49,7 @@ class WorkingSets(ABC):
             raise InputError("this solver takes at most 2³² weights; use solvers.Gradient")
         self.problem, self.count, self.everyone = problem, 0, np.arange(len(problem))
         self._idle, objective = np.empty(0, np.int64), problem.objective
+        floored = objective.nonnegative
         w = np.zeros(problem.weights.size, problem.weights.array_dtype)
         self.dual = kernels.Dual(
             heads=np.full(len(problem), -1),
@@ -59,8 +60,9 @@ class WorkingSets(ABC):
             offsets=np.empty(0),
             outputs=Outputs(np.zeros(1, np.int64), np.empty(0, np.int64)),
             w=w,
-            sums=np.zeros_like(w) if objective.l1 else w,
+            sums=np.zeros_like(w) if objective.has_kinks else w,
             l1=float(objective.l1),
+            nonnegative=np.empty(0, bool) if floored is None else as_array(floored),
         )
 
     @abstractmethod
@@ -88,9 +90,9 @@ class WorkingSets(ABC):
         for begin in range(0, len(dual.w), _SLICE):
             sums = np.zeros(min(_SLICE, len(dual.w) - begin))
             kernels.add_up(self.corpus, dual, self.count, begin, sums)
-            w = self.problem.objective.weights_of(torch.from_numpy(sums))
+            w = self.problem.objective.weights_of(torch.from_numpy(sums), begin)
             dual.w[begin : begin + _SLICE], square = w.numpy(), square + dot(w, w)
-            if dual.l1:
+            if self.problem.objective.has_kinks:
                 dual.sums[begin : begin + _SLICE] = sums
         self.problem.weights.write(torch.from_numpy(dual.w))
         return self.gain() - square / 2
