@@ -53,6 +53,7 @@ nav:
           - Finding a face: notebooks/3-finding-a-face.ipynb
           - Networks and structures: notebooks/4-networks-and-structures.ipynb
           - CPU against CUDA: notebooks/5-cpu-and-cuda.ipynb
+          - A structure of your own: notebooks/6-your-own-structure.ipynb
       - docs/migrating.md
   - Structures:
       - docs/structures.md

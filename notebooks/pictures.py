@@ -131,3 +131,20 @@ def timings(races, sizes, xlabel):
         curves(sizes, race, ax, title=title, xlabel=xlabel, ylabel="milliseconds a call")
         ax.set_xticks(sizes, map(str, sizes))
         ax.set_xticks([], minor=True)
+
+
+def peaks(signal, rows):
+    """A signal (T,), above a strip for each named row of numbers from 0 to 1."""
+    above, below = panels(1, 8, 1.6, rows=2, sharex=True)
+    above.plot(signal, ".-", color="0.3")
+    table = torch.stack([row.detach().flatten().float() for row in rows.values()])
+    below.imshow(table, "Blues", vmin=0, vmax=1, aspect="auto")
+    below.hlines(torch.arange(1, len(rows)) - 0.5, -0.5, len(signal) - 0.5, color="white", lw=3)
+    below.set_yticks(range(len(rows)), list(rows))
+
+
+def chosen_cells(ax, scores, chosen, title):
+    """A map of scores (H, W), red above 0, with a dot on each chosen cell."""
+    ax.imshow(scores, "RdBu_r", vmin=-3, vmax=3)
+    ax.plot(*chosen.nonzero().flip(1).T, "k.")
+    ax.set(title=title, xticks=[], yticks=[])

@@ -84,3 +84,12 @@ def signals(count):
     """Noisy signals (count, 60), and their states. Rising and falling have the same level."""
     states = ((torch.rand(count, 60) < 0.1).cumsum(1) + torch.randint(4, (count, 1))) % 4
     return torch.tensor([-1.0, 0, 1, 0])[states] + 0.5 * torch.randn(count, 60), states
+
+
+def peaks(count):
+    """Noisy signals (48,) with three peaks of unlike heights, and where those are, as 0 and 1."""
+    places = torch.tensor([3, 19, 35]) + torch.randint(10, (count, 3))
+    bumps = (-((torch.arange(48) - places[..., None]) / 1.5).square()).exp()
+    heights = 1 + 2 * torch.rand(count, 3, 1)
+    noisy = (heights * bumps).sum(1) + 0.4 * torch.randn(count, 48)
+    return list(noisy), list(torch.zeros(count, 48).long().scatter(1, places, 1))
