@@ -230,6 +230,8 @@ def test_what_looks_wrong_gets_a_warning(write, content, message):
         ({"label": [[9, 14, "X"]]}, "trimmed", "Oslobound ship", "O B-X"),
         ({"label": [[9, 10, "X"]]}, "hold no word", "Oslobound ship", "O O"),
         ({"label": [[10, 14, "Y"], [0, 14, "X"]]}, "overlap", "Oslobound ship", "B-X I-X"),
+        ({"label": [[0, 9, "A"], [0, 14, "X"]]}, "overlap", "Oslobound ship", "B-X I-X"),
+        ({"label": [[0, 4, "X"], [4, 9, "Y"]]}, "cut words", "Oslo bound ship", "B-X B-Y O"),
         ({"label": [], "answer": "reject"}, "answer", "a", "O"),
     ],
 )

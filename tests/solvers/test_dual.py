@@ -1,5 +1,7 @@
 """The dual solvers against independent solvers and known optima."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -61,6 +63,14 @@ def test_sample_weights(solver, name):
         problem.new_model(), problem.xs, problem.ys, sample_weight=weights
     )
     assert_certified(result, problem.optimum(1, weights)[0], 1e-4)
+
+
+def test_labels_that_may_not_start_or_end_a_chain(solver):
+    moves = list(itertools.product(range(3), repeat=2))
+    problem = sequences(constraints=sl.Constraints.from_moves(3, moves, start=[0, 1], end=[1, 2]))
+    problem.ys[3][-1] = 1
+    result = solver(tol=1e-4).fit(problem.new_model(), problem.xs, problem.ys)
+    assert_certified(result, problem.optimum(1)[0], 1e-4)
 
 
 def test_float64_reaches_a_tight_tolerance(solver):

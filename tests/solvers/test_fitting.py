@@ -121,6 +121,15 @@ def test_a_seed_fixes_the_result_and_progress_is_shown(solver, capsys):
     assert "objective" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["frank-wolfe", "perceptron", "gradient"])
+def test_another_seed_gives_another_order(name):
+    problem = sequences()
+    models = [problem.new_model(), problem.new_model()]
+    for seed, model in enumerate(models):
+        SOLVERS[name](seed=seed, max_passes=3).fit(model, problem.xs, problem.ys)
+    assert not torch.equal(*map(flat, models))
+
+
 def interrupt_at(passes):
     def callback(row):
         if row.passes >= passes:
@@ -190,6 +199,21 @@ def test_compiling_does_not_count_against_the_time_limit(solver, monkeypatch):
     result = limited.fit(problem.new_model(), problem.xs, problem.ys)
     assert (result.history[-1].passes, result.history[-1].seconds) == (3, 0)
     assert result.trained
+
+
+def test_a_resumed_fit_goes_on_counting_its_seconds(monkeypatch, tmp_path):
+    now, problem = [0.0], sequences()
+    for clock in ("time.perf_counter", "numba.core.event.timer"):
+        monkeypatch.setattr(clock, lambda: now[0])
+
+    def take_a_minute(_):
+        now[0] += 60
+
+    data, path = (problem.xs, problem.ys), tmp_path / "state"
+    for passes in (2, 3):
+        solver = FrankWolfe(max_passes=passes, callback=take_a_minute)
+        result = solver.fit(problem.new_model(), *data, checkpoint=path, resume=passes == 3)
+    assert (result.history[-1].passes, result.history[-1].seconds) == (3, 180)
 
 
 def test_steps_that_never_better_the_start_are_no_training():

@@ -46,6 +46,13 @@ def test_a_hole_joins_its_neighbours(chain, hidden):
     assert sl.crf_loss(s, rows([0, hidden, 0])).item() == approx(0.6965, abs=1e-4)
 
 
+def test_normalized_costs_divide_by_a_rows_own_length(chain):
+    emissions, mask = [[[0.6, 0], [9, 0], [9, 0]]] * 2, [[1, 0, 0], [1, 1, 0]]
+    s, y = chain(emissions, mask=mask, costs="normalized"), rows([0, 0, 0], [0, 0, 0])
+    assert s.loss_augmented_argmax(y)[:, 0].tolist() == [1, 0]
+    assert sl.hinge_loss(s, y, "none").tolist() == approx([0.4, 0])
+
+
 def test_argmax_around_a_hole(chain):
     s = chain([[[5, 0], [0, 0], [0, 9], [5, 0]]], mask=[[1, 0, 1, 1]])
     assert s.argmax().tolist() == [[0, -100, 1, 0]]

@@ -4,12 +4,15 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from pytest import approx
 
 import structlearn as sl
 from benchmarks.entities import from_raw_text
 from structlearn.errors import StructlearnWarning
 from structlearn.io import read_tagged
+from structlearn.tasks.tagging.calibration import Calibration
+from structlearn.tasks.tagging.training import Examples
 from tests.tagger.corpus import as_text, entities
 
 
@@ -50,6 +53,29 @@ def test_a_confidence_is_the_share_that_is_right(tagger, how, tmp_path):
     low, high = (half.mean(0) for half in np.array_split(np.array(judged), 2))
     assert low[1] < 0.75 < 0.95 < high[1]
     assert (low[0], high[0]) == approx((low[1], high[1]), abs=0.1)
+
+
+def test_a_confidence_is_platts_function_of_the_tempered_marginal():
+    label_set = sl.Tagger().fit([["a", "b"]], [["A", "B"]])._label_set
+    emissions, transitions, (start, end) = torch.randn(3, 2, 2)
+    scores = (start + emissions[0])[:, None] + transitions + (emissions[1] + end)
+    chances = (scores / 3).flatten().softmax(0).view(2, 2)
+    first, second = divmod(int(scores.argmax()), 2)
+    marginals = torch.stack([chances[first].sum(), chances[:, second].sum()])
+
+    chain = sl.Chain(emissions[None], transitions, start=start, end=end)
+    (spans,) = Calibration(temperature=3.0, slope=0.5, offset=-1.0).spans(chain, label_set)
+    expected = (0.5 * marginals.logit() - 1).sigmoid()
+    assert [span.confidence for span in spans] == approx(expected.tolist(), abs=1e-5)
+
+
+def test_sentences_keep_their_weights_when_some_are_held_out(tagger):
+    X, y = entities(300)
+    examples = Examples(X, y, tagger._label_set.numbers(y), np.arange(300))
+    parts = examples.split(5, tagger._label_set)
+    assert sorted(np.concatenate([part.weights for part in parts])) == list(range(300))
+    for part in parts:
+        assert [(X[n], y[n]) for n in part.weights] == list(zip(part.X, part.y, strict=True))
 
 
 @pytest.mark.filterwarnings("ignore:repaired")

@@ -20,6 +20,7 @@ from structlearn.labels import schemes
 from structlearn.tasks.tagging.demo import UNSEEN_SENTENCES, train_demo_tagger
 from structlearn.tasks.tagging.hashing import FeatureIndex, hash_strings
 from structlearn.tasks.tagging.token_features import TokenFeatures
+from tests.tagger.corpus import entities
 
 X = [s.split() for s in ["Ana Lima flew to Oslo", "in Oslo Rome is far", "", "we met Ana Lima"]]
 Y = [s.split() for s in ["B-P I-P O O B-L", "O B-L B-L O O", "", "O O B-P I-P"]]
@@ -154,6 +155,14 @@ def test_dev_keeps_the_best_pass(data):
     assert sl.Tagger(solver="perceptron", max_passes=6).fit(*train, dev=dev).score(*dev) == max(
         each
     )
+
+
+def test_dev_keeps_an_early_pass_that_later_ones_spoil():
+    X, y = entities(40)
+    y = [[label[-1] for label in labels] for labels in y]
+    early = sl.Tagger(solver="perceptron", max_passes=1).fit(X, y).predict(X)
+    assert sl.Tagger(solver="perceptron").fit(X, y).predict(X) != early
+    assert sl.Tagger(solver="perceptron").fit(X, y, dev=(X, early)).predict(X) == early
 
 
 @pytest.mark.parametrize(
