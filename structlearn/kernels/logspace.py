@@ -5,6 +5,8 @@ from math import inf, nan
 import torch
 from torch import Tensor
 
+LARGE = 1e4  # float64 sums of smaller scores keep all the digits that matter
+
 
 def logsumexp(scores: Tensor, dim: int) -> Tensor:
     """`torch.logsumexp`, with a zero gradient where every term is `-inf`."""
@@ -20,6 +22,12 @@ def centre(scores: Tensor, *dims: int) -> tuple[Tensor, Tensor]:
     """
     shift = scores.detach().amax(dims, keepdim=True).nan_to_num(0, 0, 0)
     return scores - shift, shift
+
+
+def if_large(shifts: Tensor) -> Tensor:
+    """The `shifts` that are large but finite, and else 0, in float64. Others would only round."""
+    shifts = shifts.double().nan_to_num(0, 0, 0)
+    return shifts.where(shifts.abs() >= LARGE, 0)
 
 
 def nan_if_overflowed(values: Tensor) -> Tensor:

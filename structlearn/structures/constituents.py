@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend
+from structlearn.kernels.logspace import if_large
 from structlearn.kernels.recurrence.rules import Rules
 from structlearn.padding import PAD
 from structlearn.structures.checks import Fault, check_tensor
-from structlearn.structures.listed import Listed, if_large
+from structlearn.structures.listed import Listed
 from structlearn.structures.tensors import as_pytree
 
 
@@ -85,25 +87,36 @@ class Constituents(Listed):
         (_, size, _, labels), (first, last, label) = self.scores.shape, y.unbind(-1)
         return [((first * size + last) * labels + label).where(self._slots(), -1)]
 
+    def _places(self, y: Tensor) -> Tensor:
+        """Where each span of `y` stands in a flat (T, T) table."""
+        size = self.scores.shape[1]
+        first, last = y[..., :2].clamp(0, size - 1).unbind(-1)
+        return last.add(first, alpha=size)
+
+    def _outlasting(self, places: Tensor, counted: Tensor) -> Tensor:
+        """At [i, j], how many of the `counted` spans start at or before i, and end after j."""
+        size, ones = self.scores.shape[1], counted.expand_as(places).int()
+        table = ones.new_zeros(*places.shape[:-1], size * size).scatter_add(-1, places, ones)
+        begun = (
+            table.unflatten(-1, (size, size))
+            .cumsum(-1, dtype=ones.dtype)
+            .cumsum(-2, dtype=ones.dtype)
+        )
+        return begun[..., -1:] - begun
+
     def _allowed_by(self, y: Tensor) -> Sequence[Tensor]:
         """A tree has no room for more spans, so it holds each known one that it does not cross."""
-        (rows, size, _, labels), words = self.scores.shape, self._range(self.scores.shape[1])
+        (rows, size, _, labels), places = self.scores.shape, self._places(y)
         known = self._slots() & (y != PAD).any(2)
-        first, last = y[..., :2].clamp(0, size - 1).unbind(2)
-        # Of the known spans that start at a word, the farthest end; and the other way round.
-        ends = y.new_zeros(rows, size).scatter_reduce(1, first, last * known, "amax")
-        starts = y.new_zeros(rows, size).scatter_reduce(1, last, (size - 1 - first) * known, "amax")
-        later = words[:, None] < words
-        crosses = (ends[:, None] * later).cummax(2).values > words
-        crosses |= ((starts.flip(1)[:, None] * later).cummax(2).values > words).flip(1, 2).mT
-        named = known & (y[..., 2] != PAD)
-        others = (y[..., 2:] != self._range(labels)) & named[..., None]
-        places = (first * size + last)[..., None].expand_as(others)
-        wrong = others.new_zeros(rows, size * size, labels, dtype=torch.int32)
-        wrong = wrong.scatter_add(1, places, others.int()).view(self.scores.shape) > 0
-        return [
-            ~(crosses[..., None] | wrong | self._known_faults(y)[0].where.any(1).view(-1, 1, 1, 1))
-        ]
+        outlasting = self._outlasting(places, known)
+        across = outlasting.diagonal(0, 1, 2)  # the known spans that hold both word j and the next
+        from_the_left = pad(across[:, :, None] > outlasting, (1, 0, 1, 0))[:, :-1, :-1]
+        crosses = from_the_left | (across[:, None] > outlasting)
+        others = (y[..., 2:] != self._range(labels)) & (known & (y[..., 2] != PAD))[..., None]
+        wrong = others.new_zeros(rows, size * size, labels, dtype=torch.int16)
+        wrong = wrong.scatter_add(1, places[..., None].expand_as(others), others.short())
+        unsound = self._known_faults(y)[0].where.any(1)[:, None, None]
+        return [(wrong.view(self.scores.shape) == 0) & ~(crosses | unsound)[..., None]]
 
     def _centre(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Every tree has one span for each word, one for the sentence, and n - 2 others."""
@@ -134,9 +147,13 @@ class Constituents(Listed):
 
     def _flaws(self, y: Tensor, name: str) -> list[Fault]:
         """Any 2n - 1 different spans, of which no two cross, are a binary tree."""
-        slots, (first, last) = self._slots(), y[..., None, :2].int().unbind(-1)
-        crosses = (first < first.mT) & (first.mT <= last) & (last < last.mT)
-        repeats = ((first == first.mT) & (last == last.mT)).tril(-1)
-        clashes = slots & ((crosses | repeats) & slots[:, None]).any(-1)
+        slots, places, size = self._slots(), self._places(y), self.scores.shape[1]
+        outlasting = self._outlasting(places, slots).flatten(-2)
+        last, order = places % max(size, 1), self._range(y.shape[-2]).expand_as(places)
+        crosses = outlasting.gather(-1, last * (size + 1)) > outlasting.gather(-1, places)
+        firsts = places.new_full(outlasting.shape, 2 * size).scatter_reduce(
+            -1, places, order, "amin"
+        )
+        clashes = slots & (crosses | (firsts.gather(-1, places) < order))
         message = name + "[{index}] is {value}, but no span of a tree crosses or repeats another"
         return [self._range_fault(y, name), Fault(clashes, y, message)]

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from structlearn.kernels.logspace import LARGE
 from structlearn.kernels.runtime.tracing import is_concrete
 from structlearn.padding import PAD
 from structlearn.structures.checks import Fault
@@ -15,8 +16,6 @@ from structlearn.structures.indicators import as_tuple, by_row
 from structlearn.structures.lengths import trim
 from structlearn.structures.parts import PartStructure
 from structlearn.structures.recurrence import Recurrence
-
-_LARGE = 1e4  # sums of smaller scores keep all their digits in a chart
 
 
 class Listed(Recurrence):
@@ -171,10 +170,4 @@ def is_ordinary(scores: Tensor) -> bool:
     if not (scores.is_cpu and is_concrete(scores) and scores.numel()):
         return not scores.numel()
     lowest, highest = torch.aminmax(scores.detach())
-    return -_LARGE < lowest.item() <= highest.item() < _LARGE
-
-
-def if_large(shifts: Tensor) -> Tensor:
-    """The `shifts` that are large but finite, and else 0, in float64. Others would only round."""
-    shifts = shifts.double().nan_to_num(0, 0, 0)
-    return shifts.where(shifts.abs() >= _LARGE, 0)
+    return -LARGE < lowest.item() <= highest.item() < LARGE

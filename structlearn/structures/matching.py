@@ -11,7 +11,7 @@ from torch import Tensor
 
 from structlearn.errors import InputError, NotSupportedError
 from structlearn.kernels.backends import Backend, check_backend
-from structlearn.kernels.logspace import centre
+from structlearn.kernels.logspace import centre, if_large
 from structlearn.kernels.runtime.custom_ops import define_function
 from structlearn.padding import PAD
 from structlearn.structures.checks import Fault, check_argument, check_tensor
@@ -90,10 +90,10 @@ class Matching(Labelling):
         """Every matching uses each row once, and in a square problem each column."""
         rows, columns = self._lengths()[:, :, None, None].unbind(1)
         read = torch.arange(self._width(), device=rows.device) < columns
-        scores = centre(self.scores.double().where(read & self._slots()[..., None], -inf), 2)[0]
+        scores = self.scores.double().where(read & self._slots()[..., None], -inf)
         if scores.shape[1]:
-            scores = centre(scores, 1)[0].where(rows == columns, scores)
-        return self._with_scores([scores])
+            scores = scores - if_large(scores.detach().amax(1, keepdim=True)) * (rows == columns)
+        return self._with_scores([centre(scores, 2)[0]])
 
     def _is_flawed(self, y: Tensor) -> Tensor:
         return torch.cat([fault.where for fault in self._flaws(y, "y")], -1).any(-1)

@@ -10,11 +10,12 @@ from torch.nn.functional import pad
 
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend
+from structlearn.kernels.logspace import if_large
 from structlearn.kernels.recurrence.rules import Rules
 from structlearn.labels.segments import INSIDE
 from structlearn.padding import PAD
 from structlearn.structures.checks import Fault, check_argument, check_tensor
-from structlearn.structures.listed import Listed, if_large, is_ordinary
+from structlearn.structures.listed import Listed, is_ordinary
 from structlearn.structures.tensors import as_pytree
 
 

@@ -1,14 +1,25 @@
 """The k best and sampled derivations, read from a chart as `reference.derive` explains."""
 
-from math import exp, inf
+from math import exp, inf, log
 
 import numpy as np
 
-from structlearn.kernels.recurrence.numba_chart import ROWS, Ways, goal_of, inside, value_of
+from structlearn.kernels.recurrence.numba_chart import (
+    ROWS,
+    TOP,
+    TOTAL,
+    Either,
+    Ways,
+    goal_of,
+    inside,
+    value_of,
+)
 from structlearn.kernels.runtime import simd
 from structlearn.kernels.runtime.compiled import Array, helper, kernel, small_helper
 
 _ITEM, _WAY, _SECOND = range(3)  # what is recorded of each step
+# One row of a chart: scores or exponents; and for sums the mantissas, tops and totals.
+_Column = tuple[Array, Array, Array, Array]
 
 
 @small_helper
@@ -29,20 +40,30 @@ def _best_after(ways: Ways, row: Array, item: int, previous: int) -> int:
 
 
 @helper
-def _draw(ways: Ways, row: Array, item: int, uniform: float) -> int:
-    drawn = -1
+def _draw(ways: Ways, column: _Column, item: int, uniform: float) -> int:
+    """A way of `item`, by its weight in a chart of sums."""
+    row, mantissas, tops, totals = column
+    drawn, left = -1, uniform * totals[item]
     for way in range(ways.starts[item], ways.starts[item + 1]):
-        chance = exp(_score(ways, row, way) - row[ways.base + item])
-        if chance > 0:  # the last of these takes what rounding leaves over
-            drawn, uniform = way, uniform - chance
-            if uniform < 0:
+        weight = exp((_score(ways, row, way) - tops[item]) * log(2))
+        for place in range(3):
+            weight *= mantissas[ways.factors[way, place]]
+        if weight > 0:  # the last of these takes what rounding leaves over
+            drawn, left = way, left - weight
+            if left < 0:
                 break
     return drawn
 
 
 @helper
 def _follow(
-    ways: Ways, row: Array, stack: Array, steps: Array, kept: int, uniforms: Array, parts: Array
+    ways: Ways,
+    column: _Column,
+    stack: Array,
+    steps: Array,
+    kept: int,
+    uniforms: Array,
+    parts: Array,
 ) -> int:
     """Derive `stack[0]` into `parts`, with the ways of the first `kept` steps. Counts the steps."""
     depth, step, count = 1, 0, 0
@@ -50,9 +71,9 @@ def _follow(
         depth -= 1
         item = steps[step, _ITEM] = stack[depth] - ways.base
         if len(uniforms):
-            steps[step, _WAY] = _draw(ways, row, item, uniforms[step])
+            steps[step, _WAY] = _draw(ways, column, item, uniforms[step])
         elif step >= kept:
-            steps[step, _WAY] = _best_after(ways, row, item, -1)
+            steps[step, _WAY] = _best_after(ways, column[0], item, -1)
         for place in range(3):
             cell, mirrored = ways.factors[steps[step, _WAY], place], 2 - place
             if 0 < cell < ways.base:
@@ -66,7 +87,7 @@ def _follow(
 @helper
 def _rank(
     ways: Ways,
-    row: Array,
+    column: _Column,
     goal: int,
     room: tuple[Array, Array, Array, Array],
     parts: Array,
@@ -74,7 +95,7 @@ def _rank(
 ) -> None:
     """Fill `parts` (k, width) and `values` (k,), whose first is known, with the k best."""
     stack, steps, waiting, departures = room  # for each rank, `departures` has its best step
-    kept = 0
+    row, kept = column[0], 0
     for rank in range(len(values)):
         if rank:
             earlier = 0
@@ -91,7 +112,7 @@ def _rank(
                     earlier, step, _SECOND if step == kept - 1 else _WAY
                 ]
         stack[0] = goal
-        count = _follow(ways, row, stack, steps[rank], kept, waiting[0, :0], parts[rank])
+        count = _follow(ways, column, stack, steps[rank], kept, waiting[0, :0], parts[rank])
         for step in range(max(kept - 1, 0), count if rank + 1 < len(values) else 0):
             item, way = steps[rank, step, _ITEM], steps[rank, step, _WAY]
             second = steps[rank, step, _SECOND] = _best_after(ways, row, item, way)
@@ -115,7 +136,7 @@ def derive_groups(
     first: int,
     last: int,
     ways: Ways,
-    scores: Array,
+    scores: Either,
     ends: Array,
     uniforms: Array,
     parts: Array,
@@ -126,18 +147,22 @@ def derive_groups(
     `uniforms` is (k, B, steps) for samples, and (0, B, steps) for the k best.
     """
     items, most, drawn = len(ways.starts) - 1, uniforms.shape[2], len(uniforms)
-    chart, sums = (
-        simd.aligned(1, ways.base + items, ROWS)[0],
-        simd.aligned(2, items * (drawn > 0), ROWS),
-    )
+    chart = simd.aligned(1, ways.base + items, 2 * ROWS if drawn else ROWS)[0]
+    sums = simd.aligned(1, items if drawn else 0, 2 * ROWS)[0]
     ranks = 1 if drawn else len(values)
     stack, steps = np.empty(most + 2, np.int64), np.empty((ranks, most, 3), np.int64)
     waiting, departures = np.empty((ranks, most)), np.zeros(ranks, np.int64)
     for begin in range(first * ROWS, last * ROWS, ROWS):
-        inside(ways, scores[begin : begin + ROWS], ends[begin : begin + ROWS], chart, sums)
+        inside(ways, scores, ends, begin, chart, sums)
         for row in range(begin, min(begin + ROWS, len(ends))):
-            goal, column = goal_of(ways, ends[row]), chart[:, row - begin]
-            values[:, row] = value_of(chart, goal, row - begin)
+            goal, lane = goal_of(ways, ends[row]), row - begin
+            column = (
+                chart[:, lane],
+                chart[:, lane - ROWS],
+                sums[:, TOP + lane],
+                sums[:, TOTAL + lane],
+            )
+            values[:, row] = value_of(chart, goal, lane)
             if not values[0, row] > -inf:
                 continue
             for n in range(drawn):

@@ -29,6 +29,7 @@ store, store_first = _lanes.store, _lanes.store_first
 maximum, minimum, multiply_add = _lanes.maximum, _lanes.minimum, _lanes.multiply_add
 where_less, first_equal = _lanes.where_less, _lanes.first_equal
 largest, smallest, total = _lanes.largest, _lanes.smallest, _lanes.total
+power_of_two = _lanes.power_of_two
 max_product, sum_product = _lanes.max_product, _lanes.sum_product
 
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
@@ -54,7 +55,7 @@ def exp(like: Array, x: Lanes) -> Lanes:
         even = multiply_add(even, square, splat(like, _TAYLOR[place]))
         odd = multiply_add(odd, square, splat(like, _TAYLOR[place + 1]))
     series = multiply_add(multiply_add(even, rest, odd), rest, splat(like, 1.0))
-    return where_less(x, floor, splat(like, 0.0), series * _lanes.power_of_two(biased))
+    return where_less(x, floor, splat(like, 0.0), series * power_of_two(biased))
 
 
 @helper
