@@ -57,8 +57,11 @@ nav:
       - docs/migrating.md
   - Structures:
       - docs/structures.md
+      - docs/segments.md
       - docs/trees.md
+      - docs/alignments.md
       - docs/boxes.md
+      - docs/recurrences.md
   - Training:
       - docs/solvers.md
       - docs/torch-models.md
