@@ -162,4 +162,4 @@ def joint_feature(model: nn.Module, x: Any, y: Any) -> Tensor:
         inputs = Inputs(model, [x])
         score = run_model(model, inputs.take(np.arange(1))).score(pad([y]).to(inputs.device))
         parts = torch.autograd.grad(score.sum(), trainable(model), materialize_grads=True)
-    return torch.cat([part.to_dense().flatten() for part in parts])
+    return torch.cat([part.detach().to_dense().flatten() for part in parts])

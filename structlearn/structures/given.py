@@ -47,7 +47,9 @@ class Given(PartStructure):
         """`whole` with a bonus as the score of each required part, and what that adds, (B,)."""
         first, *others = [scores.double() for scores in tensors]
         count = by_row(first).shape[1]
-        sizes = [by_row(t.detach().abs().nan_to_num(0, 0).clamp(max=1e6)) for t in (first, *others)]
+        # A score under -1e6 is taken for a mask, which a bonus must not lose its digits to.
+        finite = [by_row(scores.detach().nan_to_num(0, 0, 0)) for scores in (first, *others)]
+        sizes = [scores.clamp(min=-1e6).abs() for scores in finite]
         # The sum over all other outputs, of which there are under 2^count, then vanishes too.
         bonus = 50 + count + sizes[0].sum(1) + sum(2 * count * size.amax(1) for size in sizes[1:])
         boosted = bonus.view(-1, *[1] * (first.dim() - 1)).where(self.required, first)

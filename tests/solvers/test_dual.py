@@ -295,8 +295,9 @@ def test_one_slack_notices_a_search_that_falls_below_its_planes():
 
     problem, model = PROBLEMS["parts"](), Tiring(3)
     solver = OneSlack(callback=lambda row: setattr(model, "tired", row.passes == 3))
-    with pytest.raises(ValueError, match=r"lower bound .* is above the objective.*exact = False"):
+    with pytest.raises(ValueError, match=r"is above the objective.*exact = False") as caught:
         solver.fit(model, problem.xs, problem.ys)
+    assert caught.traceback[-1].path.name == "one_slack.py"  # and not the guard above
 
 
 def test_a_warm_start_with_an_output_that_is_now_forbidden_is_refused(solver):

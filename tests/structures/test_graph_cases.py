@@ -189,6 +189,7 @@ def test_bad_arguments(change, error, message, monkeypatch):
         sl.Graph(**{"unary": torch.zeros(1, 3, 2), "edges": TRIANGLE} | change).argmax()
 
 
+@pytest.mark.slow
 def test_a_compiled_loss_is_one_graph():
     def loss(unary, table, y):
         s = sl.Grid(unary, table)

@@ -324,6 +324,12 @@ def test_the_check_catches_a_search_that_ignores_the_cost(right, scale):
             check_structure(wrong(scores), lambda row: PAIRS, seed=seed)
 
 
+def test_a_known_part_is_kept_beside_very_large_scores():
+    s = Pairs(torch.tensor([[9e6, 8e6, 0, 0, 0]]))
+    known = torch.tensor([[-100, -100, 1, -100, -100]])
+    assert s.given(known).argmax().tolist() == [[1, 0, 1, 0, 0]]
+
+
 def test_the_check_warns_where_it_cannot_shrink_the_scores():
     scores = 1e3 * torch.randn(2, 5)
 
