@@ -1,11 +1,12 @@
-"""The parser and the segmenter, run small."""
+"""The parsers, the segmenter and the matcher, run small."""
 
 import re
 
+import numpy as np
 import pytest
 import torch
 
-from examples import parser, segmenter
+from examples import matcher, parser, segmenter, span_parser
 from structlearn.errors import FileFormatError
 from tests.conformance.test_dependencies import all_trees, is_tree
 
@@ -18,6 +19,12 @@ CROSSING = [
 ]
 PLAIN = [("sinh viên", "NOUN", 2), ("đọc", "VERB", 0), ("sách giáo khoa", "NOUN", 2)]
 RANGE = "1-2\tboth" + "\t_" * 8 + "\n"
+BRACKETED = [
+    "( (S (NP-SBJ-1 (DT A) (JJ big) (NN dog)) (CODE <x>) (VP (VBD tried)"
+    " (S (NP-SBJ (-NONE- *-1)) (NP (PRP it)))) (. .)))",
+    "( (CODE <TURN>))",
+    "((S (NP (PRP It)) (VP (VBD ran) (ADVP (RB off)))))",
+]
 
 
 def conllu(*sentences, heads=True):
@@ -76,6 +83,49 @@ def test_the_parser_on_a_small_treebank(data, capsys):
     assert float(re.search(r"attachment: ([\d.]+)%", capsys.readouterr().out)[1]) > 70
 
 
-def test_the_segmenter_learns_its_training_file(train, capsys):
-    segmenter.main([train, train])
-    assert "word F1: 100.00%" in capsys.readouterr().out
+def test_the_segmenter_learns_its_training_file(train, capsys, tmp_path):
+    segmenter.main([train, train, "--picture", str(tmp_path / "words.png")])
+    assert (tmp_path / "words.png").exists()
+    printed = capsys.readouterr().out
+    assert "word F1: 100.00%" in printed
+    assert "each syllable: 50.00%" in printed  # 7 shared, of 11 words and 17 syllables
+
+
+def test_the_span_parser_prunes_and_binarises_a_tree():
+    tokens, spans = span_parser.parse(BRACKETED[0])
+    assert tokens == [("a", "DT"), ("big", "JJ"), ("dog", "NN"), ("tried", "VBD"), ("it", "PRP")]
+    phrases = {(0, 4): "S", (0, 2): "NP", (1, 2): "", (3, 4): "VP", (4, 4): "S"}
+    assert spans == {(n, n): "" for n in range(4)} | phrases
+
+
+def test_the_bracket_f1_skips_words_sentences_and_added_spans():
+    true = span_parser.parse(BRACKETED[0])[1]
+    found = span_parser.parse("(X (NP (NP (A a) (A b)) (A c)) (PP (A d) (A e)))")[1]
+    assert span_parser.bracket_f1([true], [found], labelled=True) == 2 * 1 / (2 + 3)
+    assert span_parser.bracket_f1([true], [found], labelled=False) == 2 * 2 / (2 + 3)
+
+
+@pytest.mark.slow
+def test_the_span_parser_learns_its_training_file(capsys, tmp_path):
+    trees, picture = tmp_path / "trees.mrg", tmp_path / "tree.png"
+    trees.write_text("\n".join(BRACKETED * 160), "utf-8")
+    span_parser.main([str(trees), str(trees), "--passes", "3", "--picture", str(picture)])
+    assert picture.exists()
+    printed = capsys.readouterr().out
+    assert "labelled bracket F1: 100.00%" in printed
+    assert "right-branching trees: 57.14%" in printed  # 2 shared, of 3 true brackets and 4
+
+
+@pytest.mark.slow
+def test_the_matcher_learns_to_ignore_noisy_bins(capsys, tmp_path):
+    contexts = np.random.default_rng(0).integers(30, size=(8, 6, 3))
+    contexts[:, :, 0] = np.arange(6)
+    pairs = np.array([(first, second) for second in range(4) for first in range(second)])
+    data, picture = tmp_path / "frames.npz", tmp_path / "errors.png"
+    np.savez(data, shape_context=contexts, pairs_train=pairs, pairs_test=pairs + 4)
+    assert not any(y.tolist() == [*range(6)] for y in matcher.read(data, "test")[1])
+    matcher.main([str(data), "--picture", str(picture)])
+    assert picture.exists()
+    equal, learnt = map(float, re.findall(r"([\d.]+)% of the points", capsys.readouterr().out))
+    assert equal > 50
+    assert learnt == 0
