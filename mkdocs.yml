@@ -60,6 +60,7 @@ nav:
       - docs/segments.md
       - docs/trees.md
       - docs/alignments.md
+      - docs/graphs.md
       - docs/boxes.md
       - docs/recurrences.md
   - Training:

@@ -17,3 +17,10 @@ def ocr_words(folder):
 def treebank(folder, name, part):
     """The path of a Universal Dependencies file, such as ("ud_english_ewt", "train")."""
     return next((folder / name).glob(f"*-ud-{part}.conllu.gz"))
+
+
+def scenes(folder):
+    """Boutell et al.'s photographs: features (n, 294) and labels (n, 6), to train and to test."""
+    data = np.load(folder / "scene" / "scene.npz")
+    parts = [(data[f"X_{part}"], data[f"y_{part}"]) for part in ("train", "test")]
+    return [(torch.from_numpy(xs), torch.from_numpy(ys).long()) for xs, ys in parts]

@@ -10,6 +10,7 @@ import torch
 
 import structlearn as sl
 from benchmarks import boxes
+from benchmarks.graph_problems import noisy_regions
 
 FEATURES = 256  # of the linear layer in a training step
 
@@ -168,3 +169,23 @@ class BoxProblem:
         best = scores.flatten(1).argmax(1)
         lines, columns = best // len(x1), best % len(x1)
         return torch.stack([x1[columns], y1[lines], x2[columns], y2[lines]], 1)
+
+
+class GridProblem:
+    axes = ("B", "side", "K")
+    oracles = ("Potts grid search",)
+
+    def __init__(self, size, device):
+        self.size, self.unary = size, noisy_regions(*size)[0].to(device)
+
+    @staticmethod
+    def contenders(device):
+        return backends_of(device)[:1]
+
+    def largest_tensor(self, contender):
+        return 2 * self.unary.numel()
+
+    def prepare(self, oracle, contender):
+        """The search is approximate, so its answer is the bound, which the back ends agree on."""
+        s = sl.Grid(self.unary, potts=0.5, method="messages", backend=contender)
+        return s.argmax, lambda _: [s.upper_bound()]

@@ -14,12 +14,13 @@ import torch
 
 from benchmarks import recurrence_problems as more
 from benchmarks.harness import time_calls
-from benchmarks.oracle_problems import BoxProblem, ChainProblem
+from benchmarks.oracle_problems import BoxProblem, ChainProblem, GridProblem
 
 # For each problem: its centre, and the values that each axis takes.
 SIZES = {
     ChainProblem: ((64, 256, 32), [(1, 8, 64, 512), (16, 64, 256, 1024), (8, 32, 128, 256)]),
     BoxProblem: ((64, 64), [(1, 8, 64), (8, 16, 32, 64, 128)]),
+    GridProblem: ((8, 128, 21), [(1, 8, 32), (32, 128, 256), (4, 21)]),
     more.SegmentProblem: ((32, 128, 8, 17), [(8, 32, 512)]),
     more.ConstituentProblem: ((32, 40, 1), [(8, 32, 512), (20, 40, 160)]),
     more.AlignmentProblem: ((32, 100, 100), [(8, 32, 512)]),
@@ -30,6 +31,7 @@ SIZES = {
 SMALL_SIZES = {
     ChainProblem: ((2, 4, 3), [(2, 8), (4,), (3,)]),
     BoxProblem: ((2, 4), [(2,), (4, 8)]),
+    GridProblem: ((2, 3, 3), []),
     more.SegmentProblem: ((2, 4, 2, 2), []),
     more.ConstituentProblem: ((2, 4, 2), []),
     more.AlignmentProblem: ((2, 3, 4), []),

@@ -23,6 +23,7 @@ from structlearn.structures.boxes import Boxes
 from structlearn.structures.chain import Chain
 from structlearn.structures.constituents import Constituents
 from structlearn.structures.dependencies import Dependencies
+from structlearn.structures.grid import Grid
 from structlearn.structures.matching import Matching
 from structlearn.structures.segments import Segments
 from structlearn.version import __version__
@@ -66,11 +67,19 @@ def _recurrences(scores: _Scores, large: bool) -> Iterator[Any]:
     yield Alignment(scores(2, size, size + 1), gap=-0.5, gap_open=-1.0)
 
 
+def _grids(scores: _Scores, large: bool) -> Iterator[Grid]:
+    """Their edges are weak, so that every back end's messages lead to the best output."""
+    shape, sweeps = ((2, 3, 40, 5), 30) if large else ((2, 2, 2, 3), 2)
+    for table in (torch.eye(shape[3]), scores(shape[3], shape[3])):
+        yield Grid(scores(*shape), 0.1 * table, method="messages", sweeps=sweeps)
+
+
 _FAMILIES: dict[str, Callable[[_Scores, bool], Iterator[Any]]] = {
     "chain": _chains,
     "boxes": _boxes,
     "dependencies": _trees,
     "recurrence": _recurrences,
+    "graph": _grids,
 }
 
 

@@ -1,6 +1,7 @@
 import itertools
 from math import inf, nan
 
+import pytest
 import torch
 from hypothesis import strategies as st
 
@@ -110,9 +111,9 @@ class GridCase(PairwiseCase):
         return sl.Grid(**tensors, **self.options(), **options)
 
 
-class TestGraph(StructureSuite):
-    cases = st.composite(lambda draw: GraphCase(draw))()
+class TestGraphsAndGrids(StructureSuite):
+    cases = st.composite(lambda draw: draw(st.sampled_from([GraphCase, GridCase]))(draw))()
 
-
-class TestGrid(StructureSuite):
-    cases = st.composite(lambda draw: GridCase(draw))()
+    @pytest.fixture(params=["numba", pytest.param("torch", marks=pytest.mark.slow)])
+    def backend(self, request):
+        return request.param

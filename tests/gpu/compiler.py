@@ -93,7 +93,17 @@ def call_dependencies(backend, options, dtype, rows, size, offset):
         )
 
 
+def call_graph(backend, options, dtype, rows, size, offset):
+    """A path. The scores always come in float64, and most sweeps are in float32."""
+    ends = (torch.arange(size - 1)[:, None] + torch.arange(2))[None]
+    for count in options.labels:
+        shapes = [(size, count - offset), (1, count - offset, count - offset), (size - 1,)]
+        scores = [zeros(rows, *shape, dtype=torch.float64, offset=offset) for shape in shapes]
+        backend.pass_messages(*scores, ends, 3, 0)
+
+
 CALLS = {
+    "graph": call_graph,
     "chain": call_chain,
     "boxes": call_boxes,
     "recurrence": call_recurrence,

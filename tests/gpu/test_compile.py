@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 KERNELS = {
     "chain": {"viterbi_rows", "sum_rows", "rank_rows", "sample_rows", "weigh_rows"},
     "recurrence": {"fill_charts", "derive_rows"},
+    "graph": {"send_messages", "relabel_nodes"},
     "dependencies": {"sum_trees"},
     "boxes": {
         *("bound_bands", "score_boxes", "pick_boxes", "margin_maps"),

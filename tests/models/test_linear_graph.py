@@ -8,6 +8,7 @@ from torch.nn.utils import vector_to_parameters
 from torch.testing import assert_close
 
 import structlearn as sl
+from benchmarks.data import scenes
 from structlearn.errors import InputError, InputTypeError
 from structlearn.models import LinearGraph, MultiLabel
 from tests.solvers.problems import DUAL_SOLVERS, Small, drawn, flat, paths
@@ -167,3 +168,10 @@ def test_a_bad_example_is_named(x, error, message):
 def test_bad_edges_between_labels(options):
     with pytest.raises(InputError, match="edges"):
         MultiLabel(2, 3, **options)
+
+
+def test_all_pairs_of_labels_help_on_scenes(data):
+    (xs, ys), (unseen, truths) = scenes(data)
+    model = MultiLabel(294, 6, "full")
+    assert sl.solvers.FrankWolfe(C=0.1, tol=0.01).fit(model, xs, ys).converged
+    assert (torch.stack(sl.predict(model, unseen)) != truths).float().mean() <= 0.102
