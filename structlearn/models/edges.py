@@ -17,7 +17,13 @@ class EdgeModel(LinearModel):
     """Its `edge_weight` holds G tables (G, K, K), or if `attractive` G Potts scores (G,)."""
 
     def _add_edges(
-        self, count: int, size: int, symmetric: bool, attractive: bool, method: Method, sweeps: int
+        self,
+        count: int,
+        size: int,
+        symmetric: bool,
+        attractive: bool,
+        method: Method,
+        sweeps: int | None,
     ) -> None:
         check_search(method, sweeps, size)
         self.symmetric, self.attractive = symmetric, attractive
@@ -36,13 +42,13 @@ class EdgeModel(LinearModel):
 
 
 def as_edges(edges: Any, name: str, size: int) -> Tensor:
-    """Pairs of different nodes out of `size`, in any form, as (E, 2) int64."""
-    pairs = as_output(edges, name)
+    """Pairs of different nodes out of `size`, in any form, as (E, 2) int64 on the CPU."""
+    pairs = as_output(edges, name).cpu()
     if pairs.numel() == 0:
         return pairs.view(0, 2)
     if pairs.dim() != 2 or pairs.shape[1] != 2:
         raise InputError(f"{name} has shape {tuple(pairs.shape)}, but must have shape (E, 2)")
-    ends = pairs.numpy(force=True)
+    ends = pairs.numpy()
     for index in np.flatnonzero(((ends < 0) | (ends >= size)).any(1) | (ends[:, 0] == ends[:, 1])):
         raise InputError(
             f"{name}[{index}] is {ends[index].tolist()}, but an edge joins two different nodes "

@@ -54,7 +54,7 @@ class LinearGraph(EdgeModel):
         attractive: bool = False,
         costs: LabelCosts = "hamming",
         method: Method = "auto",
-        sweeps: int = 100,
+        sweeps: int | None = None,
         backend: Backend = "auto",
         validate: bool = True,
     ) -> None:

@@ -62,7 +62,7 @@ class MultiLabel(EdgeModel):
         costs: LabelCosts = "hamming",
         sparse_grad: bool = False,
         method: Method = "auto",
-        sweeps: int = 100,
+        sweeps: int | None = None,
         backend: Backend = "auto",
         validate: bool = True,
     ) -> None:
@@ -127,7 +127,7 @@ class MultiLabel(EdgeModel):
 
 def _pairs(edges: Any, size: int) -> Tensor:
     if not isinstance(edges, str):
-        return as_edges(edges, "edges", size).clone()
+        return as_edges(edges, "edges", size).to(torch.get_default_device(), copy=True)
     if edges not in ("full", "tree"):
         raise InputError(f"edges must be 'full', 'tree' or pairs (E, 2), got {edges!r}")
     if edges == "tree":

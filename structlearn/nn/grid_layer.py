@@ -46,7 +46,7 @@ class GridLayer(nn.Module):
         *,
         costs: LabelCosts = "hamming",
         method: Method = "auto",
-        sweeps: int = 100,
+        sweeps: int | None = None,
         backend: Backend = "auto",
         validate: bool = True,
         device: torch.device | str | None = None,

@@ -36,7 +36,8 @@ class Graph(PairwiseLabelling):
         allowed, costs, validate: as in `Chain`.
         method: "cut", for two labels and edges that attract; "elimination", for a small width; or
             "messages", which is approximate. "auto" takes for each row the first that suits it.
-        sweeps: the most that message passing makes.
+        sweeps: the most that message passing makes. By default 500 in Numba, which stops early,
+            and otherwise 100.
         backend: what passes messages and finds the log partition. The exact searches and the
             samples are always compiled code on the host.
 
@@ -55,7 +56,7 @@ class Graph(PairwiseLabelling):
     allowed: Tensor | None = None
     costs: LabelCosts = "hamming"
     method: Method = "auto"
-    sweeps: int = 100
+    sweeps: int | None = None
     backend: Backend = "auto"
     validate: bool = True
 

@@ -44,7 +44,7 @@ class Grid(PairwiseLabelling):
     allowed: Tensor | None = None
     costs: LabelCosts = "hamming"
     method: Method = "auto"
-    sweeps: int = 100
+    sweeps: int | None = None
     backend: Backend = "auto"
     validate: bool = True
 

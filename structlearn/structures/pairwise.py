@@ -22,13 +22,14 @@ from structlearn.structures.nodes import NodeLabelling
 from structlearn.structures.tensors import cast, score_fields, shallow_copy
 
 
-def check_search(method: str, sweeps: int, num_labels: int) -> None:
+def check_search(method: str, sweeps: int | None, num_labels: int) -> None:
     """Raise unless `method` names a search that can take this many labels."""
     if method not in get_args(Method):
         raise InputError(f"method must be one of {get_args(Method)}, got {method!r}")
     if method == "cut" and num_labels != 2:
         raise InputError(f"method='cut' needs two labels, but there are {num_labels}")
-    check_count("sweeps", sweeps)
+    if sweeps is not None:
+        check_count("sweeps", sweeps)
 
 
 class PairwiseLabelling(NodeLabelling):
@@ -38,7 +39,7 @@ class PairwiseLabelling(NodeLabelling):
     pairwise: Tensor | None
     potts: Tensor | None
     method: Method
-    sweeps: int
+    sweeps: int | None
     backend: Backend
 
     scores = score_fields("unary", "pairwise", "potts")
@@ -157,7 +158,7 @@ class PairwiseLabelling(NodeLabelling):
 
     def _solve(self) -> tuple[Tensor, Tensor]:
         """The best outputs found, and (B,) what no other output exceeds: see `ops.search`."""
-        settings = self.method, self.sweeps, self._width(), self.backend
+        settings = self.method, self.sweeps or 0, self._width(), self.backend
         labels, others = ops.search(*self._scores(), *settings)
         return self._masked(labels.view(self.unary.shape[:-1])), others
 

@@ -148,10 +148,11 @@ class PartStructure(Structure):
             agreeing = centred._given(y)
             truth = agreeing._or_absent(agreeing._search(None))
         true_score = centred._score(truth)
-        margins = centred._maximum(y if with_cost else None, partial) - true_score
+        maximum = centred._maximum(y if with_cost else None, partial)
+        margins = maximum - true_score
         missed = missed_maximum(margins, true_score, with_cost)
         margins = margins.masked_fill(missed.where, nan) if self.exact else margins.clamp(min=0)
-        known = true_score if partial else None
+        known = true_score.masked_fill(maximum.isnan(), nan) if partial else None
         return self._checked_loss(as_loss(margins), y, known, *([missed] if self.exact else []))
 
     def _likelihood_loss(self, y: Tensor, margin: bool, partial: bool) -> Tensor:

@@ -33,7 +33,7 @@ def test_a_triangle_of_edges_that_repel():
 def test_a_path_is_a_chain(backend):
     unary, table = torch.randn(3, 5, 4), torch.randn(4, 4)
     options = {"mask": torch.arange(5) < torch.tensor([[5], [2], [0]]), "costs": "normalized"}
-    chain = sl.Chain(unary, table, **options)
+    chain = sl.Chain(unary, table, backend="torch", **options)
     path = sl.Graph(unary, grid_edges(1, 5), table, backend=backend, **options)
     y = chain.sample(1)[0]
     known = y.masked_fill(torch.rand(3, 5) < 0.5, -100)
@@ -44,6 +44,15 @@ def test_a_path_is_a_chain(backend):
         return [*searched, *s.unbatch(y), s.marginals(), s.entropy(), s.upper_bound(y), *partial]
 
     assert_close(answers(path), answers(chain))
+
+
+def test_the_hessian_of_the_log_partition_is_the_chain_s():
+    unary, table = torch.randn(1, 3, 2), torch.randn(2, 2)
+    kinds = [
+        lambda u: sl.Graph(u, grid_edges(1, 3), table).log_partition(),
+        lambda u: sl.Chain(u, table, backend="torch").log_partition(),
+    ]
+    assert_close(*[torch.func.jacrev(torch.func.jacrev(total))(unary) for total in kinds])
 
 
 def test_a_grid_is_a_graph():
@@ -88,6 +97,7 @@ def test_a_bad_score_spoils_only_its_row(search, name, bad):
     assert (s.sample(2)[:, 1] == -100).all()
     assert s.upper_bound().isnan().tolist() == s.log_partition().isnan().tolist() == [False, True]
     assert s.marginals()[1].isnan().all()
+    assert sl.hinge_loss(s, y, "none", partial=True).isnan().tolist() == [False, True]
     for loss in [*MARGIN_LOSSES, sl.crf_loss]:
         losses = loss(s, y, "none")
         assert (losses[0], losses[1].isnan()) == (loss(clean, y, "none")[0], True)

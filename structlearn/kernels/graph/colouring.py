@@ -20,7 +20,7 @@ from structlearn.kernels.graph.relaxation import is_potts
 from structlearn.kernels.graph.scores import GraphScores
 from structlearn.kernels.runtime.compiled import as_array
 
-_IMPROVEMENTS = 4
+_SWEEPS, _IMPROVEMENTS = 100, 4
 _BOOST, _BOOSTED_SHARE = 1.9, 0.8  # the factor of over-relaxation, and the share of sweeps with it
 
 
@@ -67,20 +67,27 @@ def pass_messages(
     assert potts is not None
     (rows, size, num_labels), (colours, counts) = unary.shape, _colour(graph, width)
     firsts = torch.arange(rows, device=ends.device)[:, None, None] * size
-    scores = [each.flatten(0, 1).contiguous() for each in (unary, tables, potts)]
-    messages = unary.new_zeros(potts.numel(), num_labels, dtype=torch.float32)
-    layout = (ends + firsts).where(ends >= 0, rows * size).flatten(), colours.flatten().contiguous()
-    rest = is_potts(tables).all(), *layout, graph.run
-    flat = Flat(*(each.float() for each in scores), messages, *rest)  # type: ignore[arg-type]
+    unary, tables, potts = (each.flatten(0, 1).contiguous() for each in (unary, tables, potts))
+    flat = Flat(
+        unary.float(),
+        tables.float(),
+        potts.float(),
+        unary.new_zeros(len(potts), num_labels, dtype=torch.float32),
+        is_potts(tables).all(),
+        (ends + firsts).where(ends >= 0, rows * size).flatten(),
+        colours.flatten().contiguous(),
+        graph.run,
+    )
     (send, relabel), last = turns_of(flat, counts), len(counts) - 1
 
-    terms = unary.new_zeros(rows * size)
+    terms, sweeps = unary.new_zeros(rows * size), sweeps or _SWEEPS
     forth, back = [(c, 1) for c in range(last)], [(c, -1) for c in range(last, 0, -1)]
     for sweep in range(1, sweeps + 1):
         boost = _BOOST if sweep < _BOOSTED_SHARE * sweeps else 1.0
         for colour, direction in forth + back if sweep < sweeps else forth:
             send(flat, colour, direction, boost, terms)
-    flat = Flat(*scores, messages.nan_to_num_(0, 0, 0).double(), *rest)  # type: ignore[arg-type]
+    messages = flat.messages.nan_to_num_(0, 0, 0).double()  # any finite ones give a true bound
+    flat = flat._replace(unary=unary, tables=tables, potts=potts, messages=messages)
     for colour, direction in [*back, (0, -1)]:
         send(flat, colour, direction, 1.0, terms)
 

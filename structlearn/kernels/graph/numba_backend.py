@@ -16,6 +16,8 @@ from structlearn.kernels.runtime.compiled import Array, as_array
 from structlearn.kernels.runtime.threads import run_rows
 from structlearn.padding import PAD
 
+_SWEEPS = 500  # at the most, by default
+
 
 def _edges(graph: GraphScores) -> tuple[Array, Array, Array, int]:
     count = graph.ends.shape[1]
@@ -91,5 +93,5 @@ def pass_messages(
     arrays = map(as_array, (unary, tables, is_potts(tables), potts, ends))
     labels, bounds = np.zeros((rows, size), np.int64), np.zeros(rows)
     work = 100.0 * rows * ends.shape[1] * num_labels
-    run_rows(message_rows, rows, work, *arrays, run, sweeps, labels, bounds)
+    run_rows(message_rows, rows, work, *arrays, run, sweeps or _SWEEPS, labels, bounds)
     return torch.from_numpy(labels), torch.from_numpy(bounds)

@@ -172,10 +172,12 @@ def _expand(g: _Graph, ends: Array, labels: Array, label: int) -> Array:
                     table[pair >> 1, pair & 1] = _edge_score(g, place, first, second)
                 table[1, 0] = min(table[1, 0], table[0, 0] + table[1, 1] - table[0, 1])
     moved, potts = np.zeros((1, len(labels)), np.int64), np.zeros((1, len(g.potts)))
-    cut_rows(np.int64(0), np.int64(1), unary, tables, potts, ends, np.int64(1), moved, g.scratch[0])
+    one = len(moved)  # a constant would have the cut compiled once more
+    cut_rows(one - 1, one, unary, tables, potts, ends, one, moved, g.scratch[0])
+    found: Array = moved[0]
     for node in range(len(labels)):
-        moved[0, node] = label if moved[0, node] else labels[node]
-    return moved[0]
+        found[node] = label if found[node] else labels[node]
+    return found
 
 
 @allocating_helper

@@ -1,5 +1,6 @@
 """The graph kernels as custom ops, and the choice among the three searches."""
 
+from collections.abc import Callable
 from math import inf
 from typing import Literal
 
@@ -61,7 +62,7 @@ def _search(
     )
     rows, size, _ = unary.shape
     labels, bounds = ends.new_empty(rows, size), unary.new_full((rows,), -inf, dtype=torch.float64)
-    searches = {
+    searches: dict[str, Callable[[GraphScores], tuple[Tensor, Tensor]]] = {
         "cut": numba_backend.cut,
         "elimination": numba_backend.eliminate,
         "messages": lambda some: relaxation.search(some, sweeps, width, backend),

@@ -21,9 +21,11 @@ def log_partition(
     `tables` has B rows. A graph that is too wide is an error.
     """
     graph, shift, _ = centre(GraphScores(unary, tables, None, ends))
+    with torch._C._DisableFuncTorch():  # under its transforms no tensor has values to read
+        plans = list(widths.plans(graph))
     found = [
         _sum_out(plan, graph.unary[rows], graph.tables[rows], graph.run, need_gradients)
-        for rows, plan in widths.plans(graph)
+        for rows, plan in plans
     ]
     total, *gradients = map(torch.cat, zip(*found, strict=True))
     return partition_results(total + shift, gradients, unary)
@@ -50,8 +52,8 @@ def _sum_out(
     if not need_gradients:
         return [total]
 
-    nodes, chances = list(torch.zeros_like(unary).unbind(1)), {}
-    edges = list(torch.zeros_like(tables).unbind(1))
+    nodes, edges = (list(torch.zeros_like(scores).unbind(1)) for scores in (unary, tables))
+    chances: dict[int, Tensor] = {}
     for step, (axes, bucket, table) in reversed(list(enumerate(steps))):
         joint = table.masked_fill((table == -inf).all(-1, keepdim=True), 0).softmax(-1)
         if len(axes) > 1:
@@ -84,6 +86,7 @@ def pass_messages(
     """An output (B, N) and a bound (B,), for scores as `relaxation.soften` gives them.
 
     `width` is that of a grid whose nodes are numbered row by row, and 0 for any other graph.
+    With 0 `sweeps`, a back end makes its own default number.
     """
     graph = GraphScores(unary, tables, potts, ends)
     return colouring.pass_messages(graph, sweeps, width, lambda *_: Turns(_send, _relabel))
