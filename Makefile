@@ -18,13 +18,14 @@ demo: .venv-demo/installed
 test: .venv/installed
 	.venv/bin/$(PYTEST) -m "not slow"
 
-# Real data, notebooks, examples, compilers and several processes.
+# Real data, notebooks, examples, compilers, several processes, and the back ends for a GPU.
 test-slow: .venv/installed
 	.venv/bin/$(PYTEST) -m slow
 
 # The oldest version of each dependency. Those have wheels for PYTHON=python3.11 and python3.12.
 test-floors: .venv-floors/installed
 	.venv-floors/bin/$(PYTEST) -m "not slow" --ignore tests/gpu
+	.venv-floors/bin/$(PYTEST) -m slow tests/conformance
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -135,11 +135,12 @@ def compile_family(options):
             compiled[kernel.hash] = describe(kernel, {"dtype": str(arguments[0].dtype)} | tile)
 
     triton.JITFunction.run = compile_only
-    backend = import_module(f"structlearn.kernels.{options.family}.triton_backend")
+    families = list(CALLS) if options.family == "all" else [options.family]
     first = None
     for sizes in [(3, 5, 0), (1, 1, 0), (16, 2, 0), (2, 16, 1)]:
-        for dtype in options.dtypes:
-            CALLS[options.family](backend, options, getattr(torch, dtype), *sizes)
+        for family, dtype in product(families, options.dtypes):
+            backend = import_module(f"structlearn.kernels.{family}.triton_backend")
+            CALLS[family](backend, options, getattr(torch, dtype), *sizes)
         first = first or len(compiled)
     kernels = list(compiled.values())
     return {"kernels": kernels[:first], "recompiled": kernels[first:]}
@@ -147,7 +148,7 @@ def compile_family(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("family", choices=CALLS)
+    parser.add_argument("family", choices=[*CALLS, "all"])
     parser.add_argument("capability", type=int, help="80 for an A100, 90 for an H100")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "float64"])
     parser.add_argument("--labels", nargs="+", type=int, default=LABELS)

@@ -34,10 +34,9 @@ CHOICES = {
 
 
 @pytest.mark.parametrize("capability", CHOICES)
-@pytest.mark.parametrize("family", KERNELS)
-def test_kernels_compile_once_and_fit_without_spilling(family, capability, tmp_path):
+def test_kernels_compile_once_and_fit_without_spilling(capability, tmp_path):
     pytest.importorskip("triton", reason="Triton is not installed")
-    arguments = [family, str(capability), "--json", *CHOICES[capability].split()]
+    arguments = ["all", str(capability), "--json", *CHOICES[capability].split()]
     run = subprocess.run(
         [sys.executable, "-m", "tests.gpu.compiler", *arguments],
         cwd=Path(__file__).parents[2],
@@ -47,7 +46,7 @@ def test_kernels_compile_once_and_fit_without_spilling(family, capability, tmp_p
     )
     assert run.returncode == 0, run.stderr
     report = json.loads(run.stdout)
-    assert {kernel["kernel"] for kernel in report["kernels"]} == KERNELS[family]
+    assert {kernel["kernel"] for kernel in report["kernels"]} == set().union(*KERNELS.values())
     assert [kernel for kernel in report["kernels"] if kernel["shared"] > SHARED_MEMORY] == []
     assert [kernel for kernel in report["kernels"] if kernel["stack"]] == []
     assert report["recompiled"] == []

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from hypothesis import Phase, settings
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
 import structlearn as sl
@@ -46,13 +47,17 @@ class OnDevice:
         return tensor.to(self.device)
 
 
-class OnTheEngine(OnDevice):
-    """These share their kernels, and each sample is a program of its own for the interpreter."""
+class WithFewSamples(OnDevice):
+    """The interpreter would take minutes over enough samples to count them."""
 
     @pytest.fixture(autouse=True)
     def _few_samples(self, monkeypatch, device):
         if device.type == "cpu":
             monkeypatch.setattr(sl.testing, "_SAMPLES", 2)
+
+
+class OnTheEngine(WithFewSamples):
+    """These share their kernels."""
 
     def interpreted_examples(self, test):
         if not ("enumeration" in test and "dtype0" in test):
@@ -60,8 +65,18 @@ class OnTheEngine(OnDevice):
         return 2
 
 
-class TestChain(OnDevice, test_chain.TestChain):
-    pass
+class TestChain(WithFewSamples, test_chain.TestChain):
+    @given(data=st.data())
+    def test_samples_are_those_that_enumeration_has_checked(self, backend, data):
+        case = self.draw(data)
+        for dtype in (torch.float32, torch.float64):
+            found, wanted = [
+                case.build(case.leaves(dtype), backend=name).sample(
+                    9, torch.Generator(self.device).manual_seed(0)
+                )
+                for name in (backend, "torch")
+            ]
+            assert torch.equal(found, wanted)
 
 
 class TestBoxes(OnDevice, test_boxes.TestBoxes):
