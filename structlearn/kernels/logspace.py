@@ -24,10 +24,13 @@ def centre(scores: Tensor, *dims: int) -> tuple[Tensor, Tensor]:
     return scores - shift, shift
 
 
-def if_large(shifts: Tensor) -> Tensor:
-    """The `shifts` that are large but finite, and else 0, in float64. Others would only round."""
-    shifts = shifts.double().nan_to_num(0, 0, 0)
-    return shifts.where(shifts.abs() >= LARGE, 0)
+def if_masked(best: Tensor) -> Tensor:
+    """The `best` scores of groups of parts, in float64, where a finite mask covers all; else 0.
+
+    Taking any other shift from float32 scores would round the ordinary ones in the group.
+    """
+    best = best.double().nan_to_num(0, 0, 0)
+    return best.where(best <= -LARGE, 0)
 
 
 def nan_if_overflowed(values: Tensor) -> Tensor:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from math import inf
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from structlearn.devices import on_device
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend, check_backend
+from structlearn.kernels.logspace import if_masked
 from structlearn.nn.parameters import zero_parameter
 from structlearn.structures.checks import check_count, check_tensor
 from structlearn.structures.segments import Segments, windows
@@ -17,8 +19,9 @@ from structlearn.structures.segments import Segments, windows
 class SegmentLayer(nn.Module):
     """Turns scores for segments (B, T, L, K), or for tokens (B, T, K), into `Segments`.
 
-    A segment scores the sum of its tokens, if those are given. The layer's parameters, zero at
-    first, are `transitions` (K, K), `start` and `end` (K,), and `length_scores` (L, K).
+    A segment scores the sum of its tokens, if those are given. A token with a large finite mask on
+    every label adds 0. The layer's parameters, zero at first, are `transitions` (K, K), `start`
+    and `end` (K,), and `length_scores` (L, K).
 
     Args:
         num_labels: K.
@@ -45,7 +48,8 @@ class SegmentLayer(nn.Module):
         super().__init__()
         check_count("num_labels", num_labels)
         check_backend(backend)
-        each = max_lengths if isinstance(max_lengths, Sequence) else [max_lengths] * num_labels
+        each = np.asarray(max_lengths).tolist()
+        each = each if isinstance(each, list) else [each] * num_labels
         for length in each:
             check_count("max_lengths", length)
         if len(each) != num_labels:
@@ -76,10 +80,12 @@ class SegmentLayer(nn.Module):
             )
         if scores.dim() == 3:
             wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
-            scores = windows(wide, widest, 0).cumsum(2)
+            masks = if_masked(wide.detach().amax(2, keepdim=True)).to(wide.dtype)
+            scores = windows(wide - masks, widest, 0).cumsum(2)
+        by_length = self.length_scores + on_device(self._too_long, scores.device)
         # The structure gets new tensors, because FSDP frees the parameters when this call returns.
         return Segments(
-            scores + (self.length_scores + on_device(self._too_long, scores.device)),
+            torch.where(scores < inf, scores + by_length, scores),  # a NaN row spoils no parameter
             self.transitions.clone(),
             start=self.start.clone(),
             end=self.end.clone(),

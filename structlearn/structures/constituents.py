@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend
-from structlearn.kernels.logspace import if_large
+from structlearn.kernels.logspace import if_masked
 from structlearn.kernels.recurrence.rules import Rules
 from structlearn.padding import PAD
 from structlearn.structures.checks import Fault, check_tensor
@@ -26,7 +26,7 @@ class Constituents(Listed):
     An output is (B, 2T-1, 3): the 2n - 1 spans of n words as (first, last, label), and then -100.
     They are returned parents first, and accepted in any order. The cost is the number of wrong
     labelled spans. `given` and the partial losses take the spans that are known, in any order, with
-    -100 in the other slots and for an unknown label.
+    -100 for an unknown label and in any other slots.
 
     Args:
         scores: (B, T, T, L), as [first word, last word, label]. Only first ≤ last is read.
@@ -72,6 +72,13 @@ class Constituents(Listed):
     def _output_shape(self, y: Tensor, leading: bool) -> tuple[int, ...]:
         return self.scores.shape[0], max(2 * self.scores.shape[1] - 1, 0), 3
 
+    def _output(self, y: Tensor, name: str, leading: bool = False) -> Tensor:
+        """A list of known spans may be shorter than a tree."""
+        check_tensor(name, y, "integers")
+        missing = self._output_shape(y, leading)[1] - y.shape[-2] if y.dim() >= 3 else 0
+        y = pad(y.long(), (0, 0, 0, missing), value=PAD) if missing > 0 else y
+        return Listed._output(self, y, name, leading)
+
     def _slots(self) -> Tensor:
         return self._range(max(2 * self.scores.shape[1] - 1, 0)) < 2 * self._lengths()[:, None] - 1
 
@@ -90,8 +97,8 @@ class Constituents(Listed):
     def _places(self, y: Tensor) -> Tensor:
         """Where each span of `y` stands in a flat (T, T) table."""
         size = self.scores.shape[1]
-        first, last = y[..., :2].clamp(0, size - 1).unbind(-1)
-        return last.add(first, alpha=size)
+        ends = y[..., :2].clamp(0, size - 1)
+        return ends[..., 1].add(ends[..., 0], alpha=size)
 
     def _outlasting(self, places: Tensor, counted: Tensor) -> Tensor:
         """At [i, j], how many of the `counted` spans start at or before i, and end after j."""
@@ -124,8 +131,8 @@ class Constituents(Listed):
         read = (words[:, None] <= words) & (words < lengths)
         always = (words[:, None] == words) | ((words[:, None] == 0) & (words == lengths - 1))
         best = scores.amax(3).where(read, -inf)
-        own = if_large(best.where(always, 0))
-        shared = if_large(best.masked_fill(always, -inf).amax((1, 2), keepdim=True))
+        own = if_masked(best.where(always, 0))
+        shared = if_masked(best.masked_fill(always, -inf).amax((1, 2), keepdim=True))
         total = own.sum((1, 2)) + (shared * (lengths - 2)).flatten()
         return own.where(always, shared)[..., None], total
 

@@ -42,7 +42,7 @@ class Listed(Recurrence):
         return []
 
     def _centre(self, scores: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The large shifts of the first `scores`, and their sum in each output: both float64."""
+        """The finite masks in the first `scores`, and their sum in each output: both float64."""
         return None
 
     def _slots(self) -> Tensor:
@@ -53,7 +53,7 @@ class Listed(Recurrence):
         counts = []
         for scores, picks in zip(self._tensors(), self._picks(self._output(y, "y")), strict=True):
             size = scores.shape[1:].numel()
-            places = picks.clamp(max=size - 1) + 1
+            places = picks.clamp(-1, size - 1) + 1
             flat = places.new_zeros(len(places), size + 1).scatter_add(1, places, places.sign())
             counts.append(flat[:, 1:].reshape(scores.shape))
         return self._shaped(counts)
@@ -119,7 +119,7 @@ class Listed(Recurrence):
 
     def _with_costs(self, y_true: Tensor, partial: bool) -> Self:
         tensors, costs = self._tensors(), self._all_costs(y_true, partial)
-        raised = [t + each.to(t.dtype) for t, each in zip(tensors, costs, strict=False)]
+        raised = [t.double() + each for t, each in zip(tensors, costs, strict=False)]
         return self._with_scores([*raised, *tensors[len(costs) :]])
 
     def _maximum(self, y_true: Tensor | None, partial: bool) -> Tensor:
@@ -166,8 +166,7 @@ class Listed(Recurrence):
 
 
 def is_ordinary(scores: Tensor) -> bool:
-    """Whether no score is large, if that can be seen without waiting for a device."""
+    """Whether no score is masked, if that can be seen without waiting for a device."""
     if not (scores.is_cpu and is_concrete(scores) and scores.numel()):
         return not scores.numel()
-    lowest, highest = torch.aminmax(scores.detach())
-    return -LARGE < lowest.item() <= highest.item() < LARGE
+    return scores.detach().amin().item() > -LARGE

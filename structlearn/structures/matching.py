@@ -11,7 +11,7 @@ from torch import Tensor
 
 from structlearn.errors import InputError, NotSupportedError
 from structlearn.kernels.backends import Backend, check_backend
-from structlearn.kernels.logspace import centre, if_large
+from structlearn.kernels.logspace import centre, if_masked
 from structlearn.kernels.runtime.custom_ops import define_function
 from structlearn.padding import PAD
 from structlearn.structures.checks import Fault, check_argument, check_tensor
@@ -92,7 +92,7 @@ class Matching(Labelling):
         read = torch.arange(self._width(), device=rows.device) < columns
         scores = self.scores.double().where(read & self._slots()[..., None], -inf)
         if scores.shape[1]:
-            scores = scores - if_large(scores.detach().amax(1, keepdim=True)) * (rows == columns)
+            scores = scores - if_masked(scores.detach().amax(1, keepdim=True)) * (rows == columns)
         return self._with_scores([centre(scores, 2)[0]])
 
     def _is_flawed(self, y: Tensor) -> Tensor:

@@ -152,7 +152,10 @@ class PartStructure(Structure):
         margins = maximum - true_score
         missed = missed_maximum(margins, true_score, with_cost)
         margins = margins.masked_fill(missed.where, nan) if self.exact else margins.clamp(min=0)
-        known = true_score.masked_fill(maximum.isnan(), nan) if partial else None
+        known = None
+        if partial:  # a search finds nothing in a row that holds a NaN, whatever is known of it
+            spoilt = (maximum == -inf) & ~by_row(self._tensors()[0] < inf).all(1)
+            known = true_score.masked_fill(maximum.isnan() | spoilt, nan)
         return self._checked_loss(as_loss(margins), y, known, *([missed] if self.exact else []))
 
     def _likelihood_loss(self, y: Tensor, margin: bool, partial: bool) -> Tensor:

@@ -3,6 +3,7 @@
 import inspect
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import product
 from math import inf, nan, prod
 from typing import Any, ClassVar, Self
 
@@ -174,6 +175,9 @@ class Recurrence(PartStructure):
     def _search(self, y_true: Tensor | None, partial: bool = False) -> Tensor:
         return PartStructure._search(self._centred() if y_true is None else self, y_true, partial)
 
+    def _with_costs(self, y_true: Tensor, partial: bool) -> Self:
+        return PartStructure._with_costs(self._widened(), y_true, partial)  # as the chart is
+
     def _or_absent(self, y: Tensor) -> Tensor:
         return y
 
@@ -189,10 +193,16 @@ class Recurrence(PartStructure):
         return total + shift if isinstance(shift, Tensor) else total
 
     def _marginals(self) -> tuple[Tensor, Sequence[Tensor]]:
-        total, flat = ops.inside_outside.with_gradients(*self._centred()._arguments(), self.backend)
-        return total, self._by_tensor(flat.masked_fill(total.isnan()[:, None], nan))
+        centred, shift = self._recentred()  # which may shift even scores that were centred before
+        total, flat = ops.inside_outside.with_gradients(*centred._arguments(), self.backend)
+        return total + shift, self._by_tensor(flat.masked_fill(total.isnan()[:, None], nan))
 
     # Given outputs.
+
+    def _output_shape(self, y: Tensor, leading: bool) -> tuple[int, ...]:
+        if type(self).output is Recurrence.output:
+            return self._tensors()[0].shape
+        return PartStructure._output_shape(self, y, leading)
 
     def _past_the_end(self, y: Tensor) -> Tensor:
         """Which entries of `y` (B, T, ...) lie past their row's length, to broadcast."""
@@ -204,7 +214,7 @@ class Recurrence(PartStructure):
     def _without_absent(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """`y` (..., B, ...) with zeros in its absent outputs, and which those are: (..., B)."""
         rank = indicators.output_rank(self, y)
-        absent = (y == PAD).unsqueeze(-1).flatten(-rank).all(-1)
+        absent = (y == PAD).unsqueeze(-1).flatten(-rank).all(-1) & (y.numel() > 0)
         if self.lengths is not None:  # the output of an empty row is -100 throughout as well
             absent = absent & (by_row(self.lengths)[:, 0] != 0)
         return y.masked_fill(absent.view(*absent.shape, *[1] * (rank - 1)), 0), absent
@@ -228,12 +238,13 @@ class Recurrence(PartStructure):
         return [Fault(wrong, wrong, message)]
 
     def _output_faults(self, y: Tensor, name: str, may_be_absent: bool) -> list[Fault]:
-        if may_be_absent:
-            return indicators.faults(self, self._without_absent(y)[0], name, False)
-        rank = indicators.output_rank(self, y)
-        truths = y.unsqueeze(0).flatten(0, -1 - rank)
-        underived = [fault for each in truths for fault in self._underived(each, name)]
-        return indicators.faults(self, y, name, False) + underived
+        present, absent = self._without_absent(y)
+        y, excused = (present, absent) if may_be_absent else (y, torch.zeros_like(absent))
+        faults = indicators.faults(self, y, name, False)
+        for index in product(*map(range, absent.shape[:-1])):
+            (fault,) = self._underived(y[index], name)
+            faults.append(fault._replace(where=fault.where & ~excused[index]))
+        return faults
 
     def _checked_loss(
         self, losses: Tensor, y: Tensor, known: Tensor | None = None, *more: Fault, **options: bool

@@ -10,11 +10,12 @@ from torch.nn.functional import pad
 
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend
-from structlearn.kernels.logspace import if_large
+from structlearn.kernels.logspace import if_masked
 from structlearn.kernels.recurrence.rules import Rules
 from structlearn.labels.segments import INSIDE
 from structlearn.padding import PAD
 from structlearn.structures.checks import Fault, check_argument, check_tensor
+from structlearn.structures.indicators import as_tuple
 from structlearn.structures.listed import Listed, is_ordinary
 from structlearn.structures.tensors import as_pytree
 
@@ -33,7 +34,7 @@ class Segments(Listed):
         transitions: (K, K), as [previous, next], between neighbouring segments.
         lengths: (B,), the number of tokens. T by default.
         start, end: (K,), for the labels of the first and of the last segment.
-        max_lengths: K numbers: the most tokens in a segment of each label.
+        max_lengths: the most tokens in a segment, or K numbers: that for each label.
         backend, validate: as in `Recurrence`.
 
     >>> scores = torch.zeros(1, 3, 2, 2)
@@ -50,7 +51,7 @@ class Segments(Listed):
         lengths: Tensor | None = None,
         start: Tensor | None = None,
         end: Tensor | None = None,
-        max_lengths: Tensor | Sequence[int] | None = None,
+        max_lengths: int | Sequence[int] | Tensor | None = None,
         backend: Backend = "auto",
         validate: bool = True,
     ) -> None:
@@ -61,7 +62,7 @@ class Segments(Listed):
         rows, _, widest, labels = scores.shape
         if max_lengths is not None:
             limits = torch.as_tensor(max_lengths, device=scores.device)
-            check_argument("max_lengths", limits, "integers", scores, "scores", (labels,))
+            check_argument("max_lengths", limits, "integers", scores, "scores", (labels,), ())
             scores = scores.where(
                 torch.arange(widest, device=limits.device)[:, None] < limits, -inf
             )
@@ -126,7 +127,7 @@ class Segments(Listed):
         tensors = list(centred._tensors())
         for place in range(2, len(tensors)):  # a row that has tokens has one start and one end
             if not is_ordinary(tensors[place]):
-                shifts = if_large(tensors[place].detach().amax(1)) * (self._lengths() > 0)
+                shifts = if_masked(tensors[place].detach().amax(1)) * (self._lengths() > 0)
                 tensors[place] = tensors[place] - shifts[:, None].to(tensors[place].dtype)
                 total = total + shifts
         return centred._with_scores(tensors), total
@@ -136,6 +137,15 @@ class Segments(Listed):
         unfinished = name + "[{index}] is {value}, but a row's last token ends a segment"
         outside = label_fault(y, name, self._slots(), self._tensors()[0].shape[3])
         return [outside, Fault(last & (y == INSIDE), y, unfinished)]
+
+    def _truth_faults(self, y_true: Tensor) -> list[Fault]:
+        *flaws, forbidden = Listed._truth_faults(self, y_true)
+        ruled_out = (as_tuple(self.parts(y_true))[0] > 0) & (self._tensors()[0] == -inf)
+        message = (
+            "the true output of row {0} is forbidden: its segment from token {1}, with the label "
+            "{3}, scores -inf or is longer than max_lengths allows"
+        )
+        return [*flaws, Fault(ruled_out, ruled_out, message), forbidden]
 
     def _too_long(self, y: Tensor) -> list[Fault]:
         return [width_fault(y, self._slots(), self._tensors()[0].shape[2])]
@@ -179,7 +189,7 @@ def token_shifts(best: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     covering = pad(at_least, (0, 0, widest, 0), value=-inf)[
         :, tokens[:, None] + widest - reach, reach
     ]
-    shifts = if_large(covering.amax(2))
+    shifts = if_masked(covering.amax(2))
     return windows(shifts, widest, 0).cumsum(2)[..., None], shifts.sum(1)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from structlearn.errors import InputError, InputTypeError
 from structlearn.kernels.backends import Backend
 from structlearn.kernels.recurrence.rules import Rules
+from structlearn.labels.segments import INSIDE
 from structlearn.padding import PAD
 from structlearn.structures import segments
 from structlearn.structures.checks import Fault, check_tensor
@@ -46,7 +47,7 @@ class _SemiMarkov(Listed):
             rules.add(reached[width:, None, :], reached[:-width, :, None], segment)
         return [rules.empty, *done]
 
-    def part_costs(self, y_true: Tensor) -> tuple[Tensor, Tensor]:
+    def part_costs(self, y_true: Tensor) -> Any:
         _, _, widest, labels, _ = shape = self.scores[0].shape
         wrong = segments.contradictions(y_true[:, 1:], widest, labels)[..., None, :].expand(shape)
         return wrong, (y_true[:, :1] != self._range(labels)) & (y_true[:, :1] != PAD)
@@ -87,7 +88,7 @@ class _SemiMarkov(Listed):
         at_an_end = slots & ((positions == 0) | (positions == self._lengths()[:, None] - 1))
         message = name + "[{index}] is {value}, but a row begins and ends with a label"
         outside = segments.label_fault(y, name, slots, self.scores[1].shape[1])
-        return [outside, Fault(at_an_end & (y == segments.INSIDE), y, message)]
+        return [outside, Fault(at_an_end & (y == INSIDE), y, message)]
 
     def _too_long(self, y: Tensor) -> list[Fault]:
         return [segments.width_fault(y[..., 1:], self._slots()[:, 1:], self.scores[0].shape[2])]
@@ -160,7 +161,7 @@ class TorchStruct(PartStructure):
         return self._as_scores(self._native().parts(y))
 
     def search(self, scores: Tensor) -> Tensor:
-        return self._with_scores([scores])._search(None)
+        return self._with_scores([scores])._native()._search(None)
 
     def part_costs(self, y_true: Tensor) -> Tensor:
         if self.kind == "SemiMarkovCRF":

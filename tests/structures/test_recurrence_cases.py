@@ -185,7 +185,7 @@ def test_a_large_mask_that_every_output_pays_counts_as_zero(backend, low):
         (sl.Segments(torch.zeros(1, 3, 2, 2)), [0, -100, 0], r"y\[0, 1\] is -100"),
         (sl.Segments(torch.zeros(1, 3, 2, 2)), [0, 0, -1], "last token ends a segment"),
         (sl.Segments(torch.zeros(1, 3, 2, 2)), [-1, -1, 0], "width 3.*at most 2"),
-        (sl.Segments(torch.zeros(1, 2, 2, 2), max_lengths=[1, 2]), [-1, 0], "forbidden"),
+        (sl.Segments(torch.zeros(1, 2, 2, 2), max_lengths=[1, 2]), [-1, 0], "from token 0.*longer"),
         (sl.Alignment(torch.zeros(1, 3, 3)), [1, -1, 1], r"y\[0, 2\] is 1.*must rise"),
         (sl.Alignment(torch.zeros(1, 3, 3)), [0, 3, -1], r"y\[0, 1\] is 3.*3 columns"),
         (sl.Matching(torch.zeros(1, 2, 3)), [1, 1], "distinct"),
@@ -333,3 +333,50 @@ def test_labels_go_to_segments_and_back():
     ]:
         with pytest.raises(InputError, match=message):
             call(*arguments)
+
+
+@each_kind
+@pytest.mark.parametrize("large", [2e4, -2e4, 1e9])
+def test_large_scores_give_what_float64_enumeration_gives(shape, build, lengths, large):
+    scores = torch.randn(1, *shape)
+    scores[:, 1] += large
+    s, wide = [build(t, lengths=torch.tensor(lengths[1:])) for t in (scores, scores.double())]
+    outputs = wide.topk(100)[0]
+    listed, y = wide.score(outputs), s.argmax()
+    chances = listed.softmax(0)
+    assert listed[-1] == -inf
+    assert_close(s.entropy(), torch.special.entr(chances).sum(0).float(), atol=1e-4, rtol=0)
+    best = (listed + wide.cost(y, outputs).nan_to_num(posinf=0)).amax()
+    assert_close(sl.hinge_loss(s, y), (best - wide.score(y)[0]).float(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("low", [-1e9, torch.finfo().min])
+def test_the_layer_drops_a_masked_token_and_keeps_a_nan_from_its_parameters(low):
+    layer, tokens, y = (
+        sl.nn.SegmentLayer(2, 3),
+        torch.randn(3, 3, 2),
+        torch.tensor([[-1, -1, 0]] * 3),
+    )
+    tokens[1], tokens[2, 0, 0] = tokens[0], nan
+    tokens[0, 1], tokens[1, 1] = 0, low
+    losses = sl.crf_loss(layer(tokens), y, "none")
+    assert_close(losses[0], losses[1])
+    losses[0].backward()
+    assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
+
+
+@pytest.mark.parametrize("kind", [sl.Matching, sl.Alignment, lambda s: sl.Chain(s, torch.eye(2))])
+def test_a_nan_makes_the_partial_hinge_nan_and_no_error(kind):
+    scores, known = torch.zeros(2, 2, 2), torch.tensor([[0, -100]] * 2)
+    scores[0, 0, 0] = nan
+    losses = sl.hinge_loss(kind(scores), known, "none", partial=True)
+    assert losses.isnan().tolist() == [True, False]
+
+
+def test_only_a_users_outputs_get_a_score():
+    s = Spaced(torch.zeros(1, 3))
+    with pytest.raises(InputError, match="no derivation"):
+        s.score(torch.tensor([[[1, 0, 1]], [[1, 1, 0]]]))
+    with pytest.raises(InputError, match=r"must have shape \(1, 3\)"):
+        sl.hinge_loss(s, torch.tensor([[1, 0]]))
+    assert sl.hinge_loss(Spaced(torch.zeros(2, 0)), torch.zeros(2, 0).long()) == 0

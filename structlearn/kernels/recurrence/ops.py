@@ -48,6 +48,6 @@ def draw_uniforms(
     return scores.new_empty(shape, dtype=torch.float64).uniform_(generator=generator)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator,unused-ignore]
 def _most_steps(name: str, sizes: Sequence[int]) -> int:
     return table_of(name, sizes).steps
