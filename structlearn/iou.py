@@ -37,8 +37,8 @@ def box_iou(a: Any, b: Any, *, validate: bool = True) -> Tensor:
                 "box_iou(a[:, None], b) compares every pair"
             )
     if validate and not torch.compiler.is_compiling() and not a.is_meta:
-        _check_boxes(a, "a")
-        _check_boxes(b, "b")
+        check_boxes(a, "a")
+        check_boxes(b, "b")
     dtype = torch.float64 if torch.float64 in (a.dtype, b.dtype) else torch.float32
     iou = unchecked_iou(a.to(dtype), b.to(dtype))
     return iou.masked_fill(is_malformed(a) | is_malformed(b), nan)
@@ -56,6 +56,19 @@ def as_boxes(boxes: Any, name: str, device: torch.device | None = None) -> Tenso
     if boxes.dim() == 0 or boxes.shape[-1] != 4:
         raise InputError(f"{name} must have shape (..., 4), got {tuple(boxes.shape)}")
     return boxes
+
+
+def listed_boxes(boxes: Any, name: str) -> Tensor:
+    """One box (4,), several (k, 4) or none, as (k, 4) in float64 on the CPU."""
+    if isinstance(boxes, list | tuple):  # perhaps of arrays or tensors
+        boxes = [box.tolist() if hasattr(box, "tolist") else box for box in boxes]
+    elif hasattr(boxes, "tolist"):
+        boxes = boxes.tolist()
+    if boxes == []:
+        return torch.empty(0, 4, dtype=torch.float64)
+    if (shape := as_boxes(boxes, name).shape)[2:]:
+        raise InputError(f"{name} must have shape (4,) or (k, 4), got {tuple(shape)}")
+    return torch.tensor(boxes, dtype=torch.float64).view(-1, 4)
 
 
 def as_numbers(values: Any, device: torch.device | None) -> Tensor:
@@ -76,15 +89,29 @@ def is_malformed(boxes: Tensor) -> Tensor:
 
 def unchecked_iou(a: Tensor, b: Tensor) -> Tensor:
     """`box_iou` of well-formed floating-point boxes, in their dtype."""
-    shared = _area((a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).clamp(min=0))
-    return shared / (_area(a[..., 2:] - a[..., :2]) - shared + _area(b[..., 2:] - b[..., :2]))
+    shared = shared_area(a, b)
+    return shared / (area(a) - shared + area(b))
 
 
-def _area(sides: Tensor) -> Tensor:
+def overlaps(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """`unchecked_iou`, and the cover: the share of the smaller box that lies in the other."""
+    shared, first, second = shared_area(a, b), area(a), area(b)
+    return shared / (first - shared + second), shared / first.minimum(second)
+
+
+def shared_area(a: Tensor, b: Tensor) -> Tensor:
+    """The area of the intersection: (..., 4) and (..., 4) to (...)."""
+    sides = (a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).clamp(min=0)
     return sides[..., 0] * sides[..., 1]
 
 
-def _check_boxes(boxes: Tensor, name: str) -> None:
+def area(boxes: Tensor) -> Tensor:
+    """(..., 4) to (...)."""
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def check_boxes(boxes: Tensor, name: str) -> None:
+    """Raise unless all of `boxes` (..., 4) are well formed."""
     malformed = is_malformed(boxes)
     if malformed.any():
         index = malformed.nonzero()[0].tolist()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import isnan, nan
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +69,14 @@ def check_count(name: str, value: Any) -> None:
         raise InputTypeError(f"{name} must be an integer, got {type(value).__name__}")
     if value < 1:
         raise InputError(f"{name} must be at least 1, got {value}")
+
+
+def check_number(name: str, value: object, least: float, most: float) -> None:
+    """Raise unless `value` is a number from `least` to `most`."""
+    if isinstance(value, bool) or not isinstance(value, float | int | Real):
+        raise InputTypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not least <= float(value) <= most:
+        raise InputError(f"{name} must be between {least:g} and {most:g}, got {value}")
 
 
 class Fault(NamedTuple):

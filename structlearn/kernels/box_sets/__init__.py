@@ -1,0 +1,1 @@
+"""The greedy search for a set of boxes."""
