@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from structlearn.padding import pad as pad
     from structlearn.structures.alignment import Alignment as Alignment
     from structlearn.structures.base import Structure as Structure
+    from structlearn.structures.box_sets import BoxSets as BoxSets
     from structlearn.structures.boxes import Boxes as Boxes
     from structlearn.structures.candidates import Candidates as Candidates
     from structlearn.structures.chain import Chain as Chain
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
     from structlearn.structures.recurrence import Recurrence as Recurrence
     from structlearn.structures.segments import Segments as Segments
     from structlearn.structures.torch_struct import TorchStruct as TorchStruct
+    from structlearn.tasks.detecting.detector import Detections as Detections
+    from structlearn.tasks.detecting.detector import Detector as Detector
     from structlearn.tasks.localizing.localizer import Localizer as Localizer
     from structlearn.tasks.tagging.finding import Entity as Entity
     from structlearn.tasks.tagging.inspection import Explanation as Explanation
@@ -62,12 +65,15 @@ _SUBMODULES = (
 )
 _HOMES = {
     "Alignment": "structures.alignment",
+    "BoxSets": "structures.box_sets",
     "Boxes": "structures.boxes",
     "Candidates": "structures.candidates",
     "Chain": "structures.chain",
     "Constituents": "structures.constituents",
     "Constraints": "labels.constraints",
     "Dependencies": "structures.dependencies",
+    "Detections": "tasks.detecting.detector",
+    "Detector": "tasks.detecting.detector",
     "Entity": "tasks.tagging.finding",
     "Explanation": "tasks.tagging.inspection",
     "Graph": "structures.graph",

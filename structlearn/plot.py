@@ -15,6 +15,7 @@ from torch import Tensor
 
 from structlearn.errors import InputError, InputTypeError
 from structlearn.io.images import ImageLike, read_image
+from structlearn.metrics import DetectionReport
 from structlearn.optional import import_extra
 from structlearn.padding import PAD
 from structlearn.solvers.result import Result
@@ -23,10 +24,11 @@ if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
-__all__ = ["boxes", "convergence", "grid", "marginals", "transitions", "trees"]
+__all__ = ["boxes", "convergence", "grid", "marginals", "precision_recall", "transitions", "trees"]
 
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 _BOX_COLOURS = ("#00e640", "#ffd600", "#ff4dff", "#00e5ff", "#ffffff")
+_LEGEND_ROWS = 20
 _MOST_NUMBERED = 12  # a table with a longer side shows colours alone
 
 
@@ -236,6 +238,32 @@ def grid(
         entries = [(box((0, 0), 1, 1, color=colours[k]), legend[k]) for k in used.astype(int)]
         _legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
     ax.set(xlim=extent[:2], ylim=extent[2:], xticks=[], yticks=[])
+    return ax
+
+
+def precision_recall(report: DetectionReport, *, ax: Axes | None = None) -> Axes:
+    """Each class's precision against its recall, with a dot at the report's `min_confidence`.
+
+    >>> truth, found = ([[0, 0, 9, 9]], ["cat"]), ([[1, 0, 9, 9]], ["cat"], [0.9])
+    >>> ax = sl.plot.precision_recall(sl.metrics.detection_report([truth], [found]))
+    >>> ax.get_legend().get_texts()[0].get_text()
+    'cat (AP 1.000)'
+    """
+    if not isinstance(report, DetectionReport):
+        raise InputTypeError(f"report must be a DetectionReport, got {report!r:.60}")
+    if not report.curves:
+        raise InputError("the report has no true box: there is nothing to draw")
+    columns = -(-len(report.curves) // _LEGEND_ROWS)
+    ax = _axes(ax, 4 + 2 * columns, 4)
+    entries: list[tuple[Artist, str]] = []
+    for index, (label, curve) in enumerate(report.curves.items()):
+        style = ("-", "--", ":", "-.")[index // 10 % 4]  # there are ten colours
+        (line,) = ax.plot(curve.recall, curve.precision, style)
+        chosen = report.by_label[label]
+        ax.plot(chosen.recall, chosen.precision, "o", color=line.get_color(), clip_on=False)
+        entries.append((line, f"{label} (AP {report.average_precision[label]:.3f})"))
+    ax.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))
+    _legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns, fontsize="small")
     return ax
 
 

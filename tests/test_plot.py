@@ -11,6 +11,7 @@ from PIL import Image
 
 from structlearn import plot
 from structlearn.errors import InputError, InputTypeError
+from structlearn.metrics import detection_report
 from structlearn.solvers import Check, Result
 
 plt = pytest.importorskip("matplotlib.pyplot")
@@ -19,11 +20,15 @@ DUAL = Result(4, 3, True, [Check(0, 0.0, 10, 0), Check(1, 0.5, 5, 2), Check(3, 2
 PRIMAL = Result(6, None, True, [Check(0, 0.0, 9, None), Check(2, 1.0, 6, None)])
 IMAGE = Image.new("RGB", (60, 40), "teal")
 ODD = ["$\\nonsense{$", "_hidden", "$5 or $6"]
+BOXES = [[0, 0, 9, 9], [20, 0, 29, 9], [40, 0, 49, 9]]
 CALLS = {
     "boxes": lambda **ax: plot.boxes(IMAGE, {name: [1, 2, 3, 4] for name in ODD}, **ax),
     "convergence": lambda **ax: plot.convergence(dict.fromkeys(ODD, PRIMAL), **ax),
     "grid": lambda **ax: plot.grid([[0, 1, 2]], ODD, **ax),
     "marginals": lambda **ax: plot.marginals(np.eye(3), ODD, ODD, **ax),
+    "precision_recall": lambda **ax: plot.precision_recall(
+        detection_report([(BOXES, ODD)], [(BOXES, ODD, [1, 1, 1])]), **ax
+    ),
     "transitions": lambda **ax: plot.transitions(np.eye(3), ODD, **ax),
     "trees": lambda **ax: plot.trees([2, 0, 2], ODD, **ax),
 }
@@ -188,3 +193,11 @@ def test_a_grid_has_a_colour_for_each_label_and_lines_between_the_true_ones():
     for bad in ({"labels": [[0.5]]}, {"names": ["a"]}, {"truth": [[0]]}):
         with pytest.raises(InputError, match=next(iter(bad))):
             plot.grid(**{"labels": [[0, 1]]} | bad)
+
+
+def test_precision_recall_draws_each_step_and_marks_the_least_confidence():
+    found = [(BOXES, ["a"] * 3, [0.9, 0.8, 0.3])]
+    report = detection_report([(BOXES[::2], ["a"] * 2)], found, min_confidence=0.5)
+    curve, dot = plot.precision_recall(report).lines
+    assert curve.get_xydata().tolist() == [[0.5, 1], [0.5, 0.5], [1, 2 / 3]]
+    assert dot.get_xydata().tolist() == [[0.5, 0.5]]

@@ -25,11 +25,11 @@ _KILLED_BY, _SIGPIPE = 128, 13  # a shell reports 128 plus the signal
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     parser = argparse.ArgumentParser(
-        prog="structlearn", description="Train and run taggers and object localisers."
+        prog="structlearn", description="Train and run taggers, localisers and detectors."
     )
     parser.add_argument("--version", action="version", version=f"structlearn {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in ("demo", "tag", "box", "doctor"):
+    for name in ("demo", "tag", "box", "detect", "doctor"):
         import_module(f"{__name__}.{name}").register(commands)
     arguments = parser.parse_args(argv)
 

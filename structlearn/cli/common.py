@@ -82,12 +82,17 @@ def training_settings(arguments: argparse.Namespace, *more: str) -> dict[str, An
 
 def check_outputs(arguments: argparse.Namespace, *inputs: str | None) -> None:
     """Refuse, before any work, a model or checkpoint path that is unwritable or is an input."""
-    from structlearn.io.output import check_writable
-
     if arguments.resume and not arguments.checkpoint:
         raise InputError("--resume needs --checkpoint FILE")
+    check_paths([arguments.output, arguments.checkpoint or None], inputs)
+
+
+def check_paths(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
+    """Refuse any of `outputs` that is unwritable, or is another of the paths. None is no path."""
+    from structlearn.io.output import check_writable
+
     taken = {os.path.realpath(path) for path in inputs if path}
-    for path in [arguments.output, *filter(None, [arguments.checkpoint])]:
+    for path in (path for path in outputs if path is not None):
         if os.path.realpath(path) in taken:
             raise InputError(f"{path}: writing here would destroy another file of this command")
         taken.add(os.path.realpath(path))

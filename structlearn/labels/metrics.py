@@ -99,12 +99,13 @@ def _report(truth: Iterable[Any], guess: Iterable[Any], right: Iterable[Any]) ->
     counts = [Counter(labels) for labels in (truth, guess, right)]
     labels = sorted(counts[0].keys() | counts[1].keys())
     return Report(
-        _scores(*(count.total() for count in counts)),
-        {label: _scores(*(count[label] for count in counts)) for label in labels},
+        scores_of(*(count.total() for count in counts)),
+        {label: scores_of(*(count[label] for count in counts)) for label in labels},
     )
 
 
-def _scores(true: int, guessed: int, right: int) -> Scores:
+def scores_of(true: int, guessed: int, right: int) -> Scores:
+    """From how many are true, were guessed, and are both."""
     return Scores(
         right / max(guessed, 1), right / max(true, 1), 2 * right / max(true + guessed, 1), true
     )

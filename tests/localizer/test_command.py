@@ -10,7 +10,7 @@ from PIL import Image
 
 import structlearn as sl
 from structlearn.cli import main
-from structlearn.tasks.localizing.drawing import PictureNames
+from structlearn.tasks.imaging.drawing import PictureNames
 from tests.io.box_writers import HEIGHT, WIDTH, write_voc
 from tests.localizer.scenes import scene
 
@@ -43,6 +43,8 @@ def test_eval_remembers_the_class(box, folder):
     status, out, _ = box("eval", folder / "model", folder, "--split", "test", "--json")
     scores = json.loads(out)
     assert (status, scores["corloc"], scores["images"], scores["label"]) == (0, 1, 3, LABEL)
+    assert scores["mean_box"]["corloc"] == pytest.approx(1 / 3)
+    assert "(the mean training box: 0.250)" in box("eval", folder / "model", folder)[1]
     assert box("eval", folder / "model", folder, "--label", "other")[1].startswith(
         "CorLoc    0.000"
     )
@@ -133,3 +135,5 @@ def test_training_says_what_it_understood(box, folder, tmp_path):
     status, _, err = box("train", folder, *options, "-o", tmp_path / "model")
     understood = f"read {folder} as Pascal VOC: 3 images, 6 boxes, as one class: other, {LABEL}"
     assert (status, err.splitlines()[0]) == (0, f"structlearn: {understood}")
+    assert "several objects in 3 of 3 images" in err
+    assert "structlearn detect" in err

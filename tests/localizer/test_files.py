@@ -12,7 +12,7 @@ from torch import nn
 import structlearn as sl
 from structlearn.errors import FileFormatError, InputError
 from structlearn.io.model_file import ModelFile, write_model_file
-from structlearn.tasks.localizing.backbone import Backbone
+from structlearn.tasks.imaging.backbone import Backbone
 from tests.localizer.scenes import scenes, small_backbone
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -30,9 +30,12 @@ def test_a_loaded_model_predicts_and_saves_the_same(models, kind, tmp_path):
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 
 
-def test_released_models_predict_the_same(kind):
-    localizer = load(RELEASED / f"localizer-{kind}-v1.safetensors", kind)
-    expected = json.loads((RELEASED / f"localizer-{kind}-v1.json").read_text())
+@pytest.mark.parametrize(("kind", "version"), [("windows", 1), ("cells", 1), ("windows", 2)])
+def test_released_models_predict_the_same(kind, version, tmp_path):
+    load(RELEASED / f"localizer-{kind}-v{version}.safetensors", kind).save(tmp_path / "newest")
+    localizer = load(tmp_path / "newest", kind)
+    expected = json.loads((RELEASED / f"localizer-{kind}-v{version}.json").read_text())
+    assert (localizer.evaluate_mean_box(*scenes(1)) is None) == (version == 1)
     found = localizer.detect(RELEASED / "localizer-scene.png", top=2)
     np.testing.assert_allclose(found.boxes, expected["boxes"], atol=0.05)
     np.testing.assert_allclose(found.scores, expected["scores"], atol=1e-3)
@@ -50,6 +53,8 @@ def test_released_models_predict_the_same(kind):
         ("windows", {"settings": {"label": 3}}, "label"),
         ("windows", {"weight": np.zeros((36, 8, 7), "f")}, "'weight' is float32 of shape"),
         ("windows", {"prior": np.full(7, np.nan, "f")}, "not finite"),
+        ("windows", {"mean_box": [0.5, 0.5, 0.2, 0.9]}, "mean box is empty"),
+        ("windows", {"mean_box_weight": -1.0}, "has the weight"),
         ("cells", {"image_size": 10**9}, "image size"),
         ("cells", {"largest": [-1.0, 0.5]}, "'largest' are"),
         ("cells", {"weight": np.zeros((9, 3, 3), "f")}, "'weight' is float32 of shape"),
@@ -58,10 +63,10 @@ def test_released_models_predict_the_same(kind):
 )
 def test_shapes_and_details_are_checked(models, tmp_path, kind, change, message):
     models[kind].save(path := tmp_path / "model")
-    file = ModelFile(path, "localizer", 1)
+    file = ModelFile(path, "localizer", 2)
     arrays = {name: change.get(name, array) for name, array in file.arrays.items()}
     details = {name: change.get(name, value) for name, value in file.details.items()}
-    write_model_file(path, "localizer", 1, arrays, details)
+    write_model_file(path, "localizer", 2, arrays, details)
     with pytest.raises(FileFormatError, match=message):
         load(path, kind)
 
@@ -71,7 +76,7 @@ def test_other_files_are_refused(models, tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(FileFormatError, match="cut short"):
         sl.Localizer.load(path)
-    for kind, version, message in ("tagger", 1, "not a localizer"), ("localizer", 2, "newer"):
+    for kind, version, message in ("tagger", 1, "not a localizer"), ("localizer", 3, "newer"):
         write_model_file(path, kind, version, {}, {})
         with pytest.raises(FileFormatError, match=message):
             sl.Localizer.load(path)
@@ -106,7 +111,7 @@ def test_a_pretrained_backbone_is_named_and_checked(tmp_path):
     (folder / "preprocessor_config.json").write_text('{"image_mean": [0.5, 0.5, 0.5]}')
     localizer = sl.Localizer(folder, image_size=32).fit(images, boxes)
     localizer.save(model := tmp_path / "model")
-    assert ModelFile(model, "localizer", 1).arrays.keys() == {"weight", "bias", "signature"}
+    assert ModelFile(model, "localizer", 2).arrays.keys() == {"weight", "bias", "signature"}
     assert localizer.model_.backbone._mean == [0.5] * 3
     assert np.array_equal(sl.Localizer.load(model).predict(images), localizer.predict(images))
 

@@ -89,7 +89,7 @@ def test_scores_are_what_they_say(models):
 
 
 def test_features_on_disk_give_the_same_model(models, kind, monkeypatch):
-    monkeypatch.setattr("structlearn.tasks.localizing.store.MEMORY_BUDGET", 10_000)
+    monkeypatch.setattr("structlearn.tasks.imaging.store.MEMORY_BUDGET", 10_000)
     localizer = sl.Localizer(**options(kind)).fit(*scenes(10))
     assert torch.equal(localizer.model_.weight, models[kind].model_.weight)
 
@@ -255,7 +255,10 @@ def test_the_precision_set_in_torch_changes_nothing(models, kind, setting, tmp_p
 
 def test_an_image_size_from_a_numpy_grid(tmp_path):
     settings = options("cells") | {"image_size": np.int64(32)}
-    sl.Localizer(**settings).fit(*scenes(2)).save(tmp_path / "model")
+    (localizer := sl.Localizer(**settings).fit(*scenes(2))).save(tmp_path / "model")
+    loaded, images = sl.Localizer.load(tmp_path / "model", backbone=small_backbone()), scenes(2)[0]
+    assert (type(loaded.image_size), loaded.image_size) == (int, 32)
+    assert np.array_equal(loaded.predict(images), localizer.predict(images))
 
 
 def test_finding_an_ignored_box_is_no_mistake(models, kind):
@@ -267,3 +270,23 @@ def test_finding_an_ignored_box_is_no_mistake(models, kind):
     assert models[kind].score([image], [sl.io.TrueBoxes(target, ignored)]) == 1
     elsewhere = sl.io.TrueBoxes([[0, 44, 20, 64]], ignored)
     assert models[kind].score([image], [elsewhere]) == 0
+
+
+def test_the_mean_box_gains_weight_only_where_the_look_says_little():
+    def data(seed, visible):
+        random = np.random.default_rng(seed)
+        boxes = (random.integers(-15, 16, (18, 4)) * [1, 0.6, 1, 0.6] + [22, 14, 74, 50]).astype(
+            int
+        )
+        clutter = (random.integers(0, 256, (6, 9, 3), dtype=np.uint8) for _ in boxes)
+        noise = [Image.fromarray(each).resize((96, 64)) for each in clutter]
+        return [scene([box]) for box in boxes] if visible else noise, boxes
+
+    unseen, localizer = data(1, visible=False), sl.Localizer(tol=0.2).fit(*data(0, visible=False))
+    ious = sl.box_iou(data(0, False)[1].mean(0), unseen[1])
+    expected = {"corloc": (ious >= 0.5).double().mean().item(), "mean_iou": ious.mean().item()}
+    assert localizer.evaluate_mean_box(*unseen) == pytest.approx(expected)
+    assert localizer.evaluate(*unseen)["mean_iou"] > expected["mean_iou"] - 0.03
+    localizer.model_.mean_box_weight = 0.0
+    assert localizer.evaluate(*unseen)["mean_iou"] < expected["mean_iou"] - 0.1
+    assert localizer.fit(*data(0, visible=True)).model_.mean_box_weight <= 0.25

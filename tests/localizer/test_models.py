@@ -7,12 +7,13 @@ from PIL import Image, ImageOps
 from torch.nn.functional import conv2d, interpolate
 
 import structlearn as sl
-from structlearn.tasks.localizing.backbone import Backbone
+from structlearn.tasks.imaging.backbone import Backbone
+from structlearn.tasks.imaging.features import MIRRORED, as_pixels, cell_features, pixel_channels
+from structlearn.tasks.imaging.pyramid import image_format
+from structlearn.tasks.imaging.store import FeatureStore
 from structlearn.tasks.localizing.cells import CellModel
-from structlearn.tasks.localizing.features import MIRRORED, as_pixels, cell_features, pixel_channels
 from structlearn.tasks.localizing.model import Truth
-from structlearn.tasks.localizing.store import FeatureStore
-from structlearn.tasks.localizing.windows import WindowModel, _format, _score_all
+from structlearn.tasks.localizing.windows import WindowModel
 from tests.localizer.scenes import scene, scenes, small_backbone
 
 IMAGE = Image.fromarray(scene([[10, 20, 40, 50]]))
@@ -54,7 +55,7 @@ def test_the_search_over_windows_agrees_with_scoring_each(mirror):
     model = randomised(WindowModel([0.4, 0.7], [0.8, 1.5], mirror))
     with FeatureStore() as store:
         ((x, y, _),) = examples(model, TWO_BOXES[:1], store)
-        boxes = model._layout(x.format).boxes
+        boxes = model.boxes(x.format)
         every = torch.arange(len(boxes))
         scores, costs = model([x] * len(boxes)).score(every), 1 - sl.box_iou(boxes, boxes[y])
         torch.testing.assert_close(model([x])._candidates(0).scores[0], scores.detach())
@@ -76,7 +77,7 @@ def test_windows_on_another_true_box_are_no_rivals():
     with FeatureStore() as store:
         first, second = examples(model, TWO_BOXES, store)
         allowed = model([first.x])._candidates(0).scores[0].isfinite()
-    on_other = sl.box_iou(model._layout(first.x.format).boxes, TWO_BOXES[1])
+    on_other = sl.box_iou(model.boxes(first.x.format), TWO_BOXES[1])
     assert torch.equal(allowed, on_other <= 0.3)
     assert not allowed[second.y]
 
@@ -113,8 +114,7 @@ def test_a_batch_gives_the_features_of_its_images_alone(kind, monkeypatch):
 def test_every_tensor_is_made_on_the_device_of_the_model():
     meta = torch.device("meta")
     windows = WindowModel([0.4], [1.0], mirror=True).place(meta)
-    maps, layout = seen(windows).features, windows._layout(_format(*IMAGE.size))
-    assert _score_all(windows._template(), windows.prior, maps, layout).is_meta
+    assert windows.scores(seen(windows).features, image_format(*IMAGE.size)).is_meta
     cells = CellModel(Backbone(small_backbone(), 32), 8, (1.0, 1.0)).place(meta)
     assert (
         cells._cells(cells.backbone(cells._shrink(IMAGE)[None].to(meta))) + cells._size_limits()

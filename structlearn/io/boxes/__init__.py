@@ -1,5 +1,5 @@
 """Box annotations: a small reader for each format, chosen by a mark that the format has."""
 
-from structlearn.io.boxes.dataset import TrueBoxes, read_boxes
+from structlearn.io.boxes.dataset import Objects, TrueBoxes, read_boxes, read_objects
 
-__all__ = ["TrueBoxes", "read_boxes"]
+__all__ = ["Objects", "TrueBoxes", "read_boxes", "read_objects"]

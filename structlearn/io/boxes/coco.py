@@ -21,10 +21,10 @@ def read_coco(path: Path, content: Record) -> list[Entry]:
     """The entries in an object with "images" and "annotations"."""
     labels = {
         key: str(require(place, category, "name"))
-        for key, (place, category) in _by_id(path, content, "categories").items()
+        for key, (place, category) in by_id(path, content, "categories").items()
     }
     entries = {}
-    for key, (place, image) in _by_id(path, content, "images").items():
+    for key, (place, image) in by_id(path, content, "images").items():
         size = stated_size(place, image.get("height"), image.get("width"))
         entries[key] = Entry("COCO", (str(require(place, image, "file_name")),), place, size=size)
 
@@ -67,7 +67,8 @@ def _outline(polygons: Any) -> list[Any]:
     return []
 
 
-def _by_id(path: Path, content: Record, name: str) -> dict[str, tuple[Place, Record]]:
+def by_id(path: Path, content: Record, name: str) -> dict[str, tuple[Place, Record]]:
+    """The objects in the list `name`, by their ids as text."""
     found: dict[str, tuple[Place, Record]] = {}
     for place, record in records(Place(path), content.get(name), name):
         key = as_text(require(place, record, "id"))

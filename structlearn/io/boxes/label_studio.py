@@ -64,8 +64,9 @@ def _regions(entry: Entry, task: Record) -> _Regions:
     done = records(entry.place, task[name], name)
     kept = [(place, each) for place, each in done if not is_set(each.get("wascancelled"))]
     kept = [(place, each) for place, each in kept if is_set(each.get("groundtruth"))] or kept
+    entry.annotated = bool(kept)
     if len(kept) > 1:
-        entry.doubts.append("image with several annotators, of whom the last counts")
+        entry.warnings.append("image with several annotators, of whom the last counts")
     regions: dict[str, tuple[Place, Record]] = {}
     for place, annotation in kept[-1:]:
         for where, result in records(place, annotation.get("result"), "result"):

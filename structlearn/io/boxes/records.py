@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from structlearn.errors import FileFormatError
 from structlearn.io.images import MAX_IMAGE_PIXELS, SUFFIXES
 
-Layout = Literal["corners", "corner and size", "centre and size"]
+BoxConvention = Literal["corners", "corner and size", "centre and size"]
 Role = Literal["target", "crowd box", "difficult box", "shape without a box"]
 
 FORMATS = (
@@ -64,11 +64,12 @@ class Entry:
     size: tuple[float, float] | None = None  # height and width, where they are stated
     relative: bool = False  # whether corners are fractions of the width and height
     split: str | None = None
-    doubts: list[str] = field(default_factory=list)  # such as "box that ...", for the warning
+    annotated: bool = True  # otherwise having no box does not mean that it is empty
+    warnings: list[str] = field(default_factory=list)  # such as "box that ...", for the warning
 
 
 def make_box(
-    place: Place, label: str, values: Sequence[object], layout: Layout, role: Role = "target"
+    place: Place, label: str, values: Sequence[object], layout: BoxConvention, role: Role = "target"
 ) -> Box:
     """A box from four numbers, or from their text."""
     x, y, third, fourth = (parse_number(place, value) for value in values)
@@ -157,6 +158,11 @@ def keyword(name: str) -> str:
 def folded(name: str) -> str:
     """A name without its case, and with one spelling of each accent and space."""
     return unicodedata.normalize("NFKC", name).casefold()
+
+
+def composed(label: str) -> str:
+    """The one spelling of a class's name. A box without one is an "object"."""
+    return unicodedata.normalize("NFC", label) or "object"
 
 
 def path_parts(name: str) -> list[str]:

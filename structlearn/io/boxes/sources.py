@@ -25,6 +25,7 @@ from structlearn.io.boxes.yolo_settings import (
     read_settings,
     settings_by_folder,
 )
+from structlearn.io.images import SUFFIXES
 
 _DEPTH = 4  # of folders searched below the one given
 _JSON, _TABLES = (".json", ".json.gz"), (".csv", ".tsv", ".csv.gz")
@@ -40,11 +41,12 @@ _COCO_KEY = re.compile(rb'"(images|annotations|categories)"\s*:', re.IGNORECASE)
 
 @dataclass
 class Source:
-    """What to read, with the arguments of `read_boxes`."""
+    """What to read, with the arguments of `read_boxes`, and whether empty images count."""
 
     split: str | None
     format: str | None
     encoding: str | None
+    keep_empty: bool = False
 
     def read(self, path: Path) -> list[Entry]:
         """Every image's annotations in a file or a folder, or those of the split."""
@@ -109,7 +111,10 @@ class Source:
             if len(sets) == 1 and (entries := self._listed(settings := sets[0], strict=False)):
                 return entries
         known = settings.splits if settings else ()
-        chosen = choose_files(folder, texts, self.split, self.encoding, known)
+        empty = self._unlabelled(files, texts)
+        labelled = {file.parent for file in {*_ending(files, *SUFFIXES)} - {*empty}}
+        empty = [file for file in empty if file.parent in labelled]  # not just any picture
+        chosen = choose_files(folder, texts + empty, self.split, self.encoding, known)
         return self._yolo(chosen, files + _files_above(folder), given)
 
     def _listed(self, settings: Settings, strict: bool) -> list[Entry]:
@@ -120,6 +125,9 @@ class Source:
             for images in places if self.split in (None, split) else ():
                 labels = settings.labels_of(images, self.encoding)
                 texts = [file for path in labels for file in self._texts_at(path)]
+                if self.keep_empty and labels:
+                    paths = settings.images_of(images, self.encoding)
+                    texts += self._unlabelled([f for path in paths for f in _files_at(path)], texts)
                 files |= {file: file.stem for file in texts}
                 absent += [] if texts else [f"{split}: {images}"]
         problem = f"no labels were found for {listing(absent)}"
@@ -132,13 +140,22 @@ class Source:
         return self._yolo(files, nearby, settings) if files else []
 
     def _texts_at(self, path: Path) -> list[Path]:
-        return label_files(sorted(_walk(path, _DEPTH)), self.encoding) if path.is_dir() else [path]
+        return label_files(_files_at(path), self.encoding) if path.is_dir() else [path]
+
+    def _unlabelled(self, files: list[Path], texts: list[Path]) -> list[Path]:
+        """The images among `files` that YOLO takes for empty, since they have no label file."""
+        names = {folded(text.stem) for text in texts}
+        images = _ending(files, *SUFFIXES) if self.keep_empty else []
+        return [file for file in images if names.isdisjoint(map(folded, (file.stem, file.name)))]
 
     def _yolo(
         self, files: dict[Path, str], nearby: list[Path], given: Settings | None
     ) -> list[Entry]:
-        settings = settings_by_folder({file.parent for file in files}, nearby, given, self.encoding)
-        return read_yolo(files, settings, self.format, self.encoding)
+        empty = dict.fromkeys(_ending([*files], *SUFFIXES))
+        texts = {file: name for file, name in files.items() if file not in empty}
+        settings = settings_by_folder({file.parent for file in texts}, nearby, given, self.encoding)
+        entries = read_yolo(texts, settings, self.format, self.encoding)
+        return entries + [Entry("YOLO", (os.path.abspath(file),), Place(file)) for file in empty]
 
 
 def _ending(files: list[Path], *suffixes: str) -> list[Path]:
@@ -165,6 +182,10 @@ def _files_above(folder: Path, beside: bool = False) -> list[Path]:
     if any(map(is_home, folder.parts[-2:])):
         return files + [file for above in folder.parents[:2] for file in sorted(above.glob("*.*"))]
     return files + sorted(folder.parent.glob("*.names"))
+
+
+def _files_at(path: Path) -> list[Path]:
+    return sorted(_walk(path, _DEPTH)) if path.is_dir() else [path]
 
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:

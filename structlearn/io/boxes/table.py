@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from structlearn.io.boxes.records import (
     LARGEST_FRACTION,
+    BoxConvention,
     Entry,
-    Layout,
     Place,
     check_marks,
     check_upright,
@@ -44,7 +44,7 @@ _HEADERS = {  # where a file has several of one role, the first listed counts
     "split": "split subset set",
     "angle": "rotation angle",
 }
-_LAYOUTS: list[tuple[Layout, tuple[str, ...]]] = [
+_LAYOUTS: list[tuple[BoxConvention, tuple[str, ...]]] = [
     ("corners", ("x1", "y1", "x2", "y2")),
     ("centre and size", ("cx", "cy", "w", "h")),
     ("corner and size", ("x1", "y1", "w", "h")),
@@ -58,7 +58,7 @@ class _Header(NamedTuple):
     separator: str
     names: list[str]
     columns: dict[str, int]  # by role
-    layout: Layout
+    layout: BoxConvention
     box_roles: tuple[str, ...]
 
 
@@ -91,15 +91,15 @@ def read_table(path: Path, text: str) -> list[Entry]:
         entry.boxes.append(make_box(place, label or "", values, header.layout, role))
     corners = [value for entry in entries.values() for box in entry.boxes for value in box.corners]
     relative = max(corners, default=0) <= LARGEST_FRACTION
-    doubts = _other_sizes(header)
+    warnings = _other_sizes(header)
     for entry in entries.values():
         entry.relative = relative
-        entry.doubts += doubts * len(entry.boxes)
+        entry.warnings += warnings * len(entry.boxes)
     return list(entries.values())
 
 
 def _other_sizes(header: _Header) -> list[str]:
-    """A doubt, if plain "width" is read as the box's though another column may be that."""
+    """A warning, if plain "width" is read as the box's though another column may be that."""
     if "w" not in header.box_roles or header.names[header.columns["w"]] != "width":
         return []
     unused = [name for i, name in enumerate(header.names) if i not in header.columns.values()]

@@ -70,7 +70,7 @@ def read_yolo(
                 is_open = own.path.suffix not in YAML_SUFFIXES and len(values) != 8
                 polygons[len(values), is_open and _may_be_a_pose(values)] += 1
             elif kind == _BOX and not all(0 <= value <= 1 for value in values[4:]):
-                entry.doubts.append("box whose sixth number, which is ignored, is no confidence")
+                entry.warnings.append("box whose sixth number, which is ignored, is no confidence")
         entries.append(entry)
     lengths = {length for length, _ in polygons}
     if not format and len(lengths) == 1 and 2 * polygons[min(lengths), True] > polygons.total():

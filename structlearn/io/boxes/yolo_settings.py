@@ -40,13 +40,28 @@ class Settings:
         if not images.endswith(".txt"):
             return _first(filter(os.path.isdir, _label_places(self.path.parent, written)))
         found = []
+        for homes, line in self._lines(written, encoding):
+            name = os.path.splitext(line)[0] + ".txt"
+            places = (place for home in homes for place in _label_places(home, name))
+            found += _first(filter(os.path.isfile, places))  # an empty image has no file
+        return found
+
+    def images_of(self, images: str, encoding: str | None) -> list[Path]:
+        """As `labels_of`, for the images themselves."""
+        written = os.path.join(self.root, images)
+        if not images.endswith(".txt"):
+            return _first(filter(os.path.isdir, _places(self.path.parent, written)))
+        found = []
+        for homes, line in self._lines(written, encoding):
+            places = (place for home in homes for place in _places(home, line))
+            found += _first(filter(os.path.isfile, places))
+        return found
+
+    def _lines(self, written: str, encoding: str | None) -> Iterator[tuple[list[Path], str]]:
+        """The paths in a list of images, each with the folders that it may start from."""
         for listed in _first(filter(os.path.isfile, _places(self.path.parent, written))):
             for line in filter(None, map(str.strip, read_lines(listed, encoding))):
-                name = os.path.splitext(line)[0] + ".txt"
-                homes = dict.fromkeys([listed.parent, self.folder])
-                places = (place for home in homes for place in _label_places(home, name))
-                found += _first(filter(os.path.isfile, places))  # an empty image has no file
-        return found
+                yield [*dict.fromkeys([listed.parent, self.folder])], line
 
     @property
     def folder(self) -> Path:

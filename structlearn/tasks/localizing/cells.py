@@ -2,23 +2,21 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from math import inf
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from structlearn.errors import InputError
 from structlearn.iou import unchecked_iou
 from structlearn.structures.boxes import Boxes
-from structlearn.tasks.localizing.backbone import Backbone
-from structlearn.tasks.localizing.features import as_pixels
-from structlearn.tasks.localizing.model import BoxModel, Example, Found, Seen, Truth
-from structlearn.tasks.localizing.store import FeatureStore, Stored
+from structlearn.tasks.imaging.backbone import Backbone
+from structlearn.tasks.imaging.model import Seen
+from structlearn.tasks.imaging.store import FeatureStore, Stored
+from structlearn.tasks.localizing.model import BoxModel, Example, Found, Truth
 
 _KERNEL = 3
 _WHOLE_IMAGE = 8.0  # the score of a box that covers an image whose every feature scores 1
-_BATCH_PIXELS = {"cpu": 4 * 224**2, "cuda": 32 * 224**2}
 _LEEWAY = 1.3  # how much higher or wider than any true box a box may be
 
 
@@ -29,8 +27,6 @@ class _Input(NamedTuple):
 
 class CellModel(BoxModel):
     """Scores cells by a 3×3 convolution of the backbone's map, resized to a grid of G×G.
-
-    The backbone is not a submodule, so solvers see only the linear head; see `FineTuning`.
 
     Args:
         backbone: G is a seventh of its image size, and at least 32.
@@ -43,16 +39,10 @@ class CellModel(BoxModel):
     backbone: Backbone
 
     def __init__(self, backbone: Backbone, channels: int, largest: Sequence[float]) -> None:
-        super().__init__()
-        vars(self)["backbone"] = backbone
+        super().__init__(backbone)
         self.largest, self.grid = tuple(largest), max(backbone.image_size // 7, 32)
         self.weight = nn.Parameter(torch.zeros(channels, _KERNEL, _KERNEL).float())
         self.bias = nn.Parameter(torch.zeros(()).float())
-
-    def place(self, device: torch.device) -> Self:
-        if self.device != device:
-            self.backbone.to(device)
-        return self.to(device)
 
     @staticmethod
     def default_c(images: int) -> float:
@@ -91,18 +81,13 @@ class CellModel(BoxModel):
         return Found(torch.cat(boxes) / self.grid, torch.cat(scores), score_map[0])
 
     def _batch_size(self, device: torch.device) -> int:
-        return max(_BATCH_PIXELS[device.type] // self.backbone.image_size**2, 1)
+        return self.backbone.batch_size(device)
 
     def _shrink(self, image: Image.Image) -> Tensor:
-        """What the backbone takes, (3, S, S)."""
-        size = (self.backbone.image_size,) * 2
-        return as_pixels(image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3))
+        return self.backbone.shrink(image)
 
     def _extract(self, pixels: Sequence[Tensor], device: torch.device) -> Tensor:
-        features: Tensor = self.backbone.to(device)(torch.stack(list(pixels)).to(device))
-        if not features.isfinite().all():
-            raise InputError("the backbone gave features that are not finite")
-        return features.half().contiguous()
+        return self.backbone.extract(pixels, device)
 
     def _cells(self, maps: Sequence[Tensor]) -> Tensor:
         """(B, G, G). A product and nine shifts beat a convolution with a single output channel."""
@@ -137,7 +122,7 @@ class FineTuning(nn.Module):
 
     def look(self, images: Iterable[Image.Image], device: torch.device) -> Iterator[Seen]:
         """As `BoxModel.look`, with pixels in place of features."""
-        return (Seen(image.size, self.head._shrink(image)) for image in images)
+        return (Seen(image.size, self.backbone.shrink(image)) for image in images)
 
     def forward(self, xs: Sequence[_Input]) -> Boxes:
         pixels = torch.stack([x.stored.load(self.head.device) for x in xs])

@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw
 
 from structlearn.io.output import check_writable
 from structlearn.io.text import PathLike
-from structlearn.tasks.localizing.drawing import save_picture
+from structlearn.tasks.imaging.drawing import save_picture
 from structlearn.tasks.localizing.localizer import Localizer
 
 Box = tuple[int, int, int, int]

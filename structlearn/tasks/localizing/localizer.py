@@ -2,40 +2,39 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
 
-from structlearn.devices import resolve_device
 from structlearn.errors import ConvergenceWarning, DataWarning, InputError
+from structlearn.io.boxes import TrueBoxes
 from structlearn.io.images import ImageLike, read_image
 from structlearn.io.model_file import Contents, ModelFile
 from structlearn.io.text import PathLike
-from structlearn.iou import unchecked_iou
-from structlearn.optional import progress_bar
 from structlearn.solvers import Gradient, Result
 from structlearn.solvers.base import Solver, check_positive
 from structlearn.structures.checks import check_count
-from structlearn.tasks.estimator import Estimator, without_autocast
-from structlearn.tasks.localizing.backbone import Backbone, BackboneLike
+from structlearn.tasks.estimator import without_autocast
+from structlearn.tasks.imaging.backbone import Backbone, BackboneLike
+from structlearn.tasks.imaging.data import as_fractions, as_list, image_sizes, sizes_and_aspects
+from structlearn.tasks.imaging.drawing import draw_boxes
+from structlearn.tasks.imaging.estimator import ImageEstimator
+from structlearn.tasks.imaging.model import Seen
+from structlearn.tasks.imaging.store import FeatureStore
 from structlearn.tasks.localizing.cells import CellModel, FineTuning
-from structlearn.tasks.localizing.data import as_list, each_image, relative_boxes
-from structlearn.tasks.localizing.drawing import draw_boxes
 from structlearn.tasks.localizing.file import model_contents, read_model
-from structlearn.tasks.localizing.model import BoxModel, Seen, Truth
-from structlearn.tasks.localizing.store import FeatureStore
+from structlearn.tasks.localizing.mean_box import choose_weight
+from structlearn.tasks.localizing.model import HIT, BoxModel, Truth, fit_examples
 from structlearn.tasks.localizing.windows import WindowModel
-from structlearn.tasks.solver_names import choose_solver, make_solver
 
 _log = logging.getLogger(__name__)
 
-_HIT = 0.5  # the IoU from which a box counts as found
 _MOST_BOXES_FOR_FRANK_WOLFE = 2000  # it keeps a few hundred kilobytes of constraints for each
 _GRADIENT_VISITS = 12_000  # to examples, by default, in two to ten passes
 
@@ -59,10 +58,11 @@ class Detection(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Localizer(Estimator):
+class Localizer(ImageEstimator):
     """One image in, one box out: a structured SVM with the cost 1 − IoU.
 
     An image is a path, a Pillow image, an array or a tensor. A box is x1, y1, x2, y2 in pixels.
+    For several objects in an image, or none, see `Detector`.
 
     Args:
         backbone: None slides a template of gradient histograms and colours over the image, and
@@ -112,9 +112,7 @@ class Localizer(Estimator):
     device: str | torch.device = "cpu"
     progress: bool = False
 
-    _KIND, _VERSION, _SETTINGS = "localizer", 1, "settings"
-    _NOT_SAVED = ("backbone", "device", "progress")
-    _understood = ""  # what the command line made of its files, said once the settings are sound
+    _KIND, _VERSION = "localizer", 2
 
     def fit(
         self,
@@ -136,27 +134,26 @@ class Localizer(Estimator):
             checkpoint, resume: as in the solvers' `fit`. With fine-tuning they cover that stage.
         """
         images = as_list("images", images)
-        truths, image_aspects = relative_boxes(images, boxes)
+        truths, sizes = _truths(images, boxes)
         self._check_settings()
         saving = {"checkpoint": checkpoint, "resume": resume}
         with self._fitting(checkpoint, resume) as device:
-            boxes = [truth.boxes for truth in truths]
-            count = sum(map(len, boxes))
-            model, tuner = self._new_model(boxes, image_aspects), self._tuner()
-            solver = self._solver(count, model.default_c(len(boxes)), model.learning_rate)
-            _log.info(self._understood or f"training on {count:,} boxes in {len(boxes):,} images")
+            count = sum(len(truth.boxes) for truth in truths)
+            model, tuner = self._new_model(truths, sizes), self._tuner()
+            solver = self._solver(count, model.default_c(len(truths)), model.learning_rate)
+            _log.info(self._understood or f"training on {count:,} boxes in {len(truths):,} images")
+            _point_to_detector(truths)
 
             def train(solver: Solver, module: BoxModel | FineTuning, **options: Any) -> None:
                 with FeatureStore() as store:
                     pairs = zip(module.look(self._reading(images), device), truths, strict=True)
-                    examples = [e for pair in pairs for e in model.examples(*pair, store)]
-                    xs, ys, fits = zip(*examples, strict=True)
+                    examples = [model.examples(*pair, store) for pair in pairs]
                     if module is model:
-                        _report_stand_ins(fits)
-                    options["sample_weight"] = [1 / len(own) for own in boxes for _ in own]
-                    self._train(
-                        lambda: solver.fit(module, xs, ys, **options), lambda: model.place(device)
-                    )
+                        _report_stand_ins([example.fit for own in examples for example in own])
+                    solve = partial(fit_examples, solver, module, examples, **options)
+                    self._train(solve, lambda: model.place(device))
+                    if isinstance(model, WindowModel):
+                        model.mean_box_weight = choose_weight(model, solver, examples, truths)
 
             train(solver, model, **({} if tuner else saving))
             if tuner and isinstance(model, CellModel):
@@ -170,11 +167,6 @@ class Localizer(Estimator):
         check_count("top", top)
         with without_autocast():
             return self._detect(next(self._look([read_image(image)])), top)
-
-    def _look(self, images: Iterable[Image.Image]) -> Iterator[Seen]:
-        device = resolve_device(self.device)
-        model: BoxModel = self.model_.place(device)
-        return model.look(images, device)
 
     @torch.no_grad()
     def _detect(self, seen: Seen, top: int) -> Detection:
@@ -201,44 +193,34 @@ class Localizer(Estimator):
         """
         self._check_fitted()
         images, ious = as_list("images", images), []
-        truths, _ = relative_boxes(images, boxes)
+        truths, _ = _truths(images, boxes)
+        _point_to_detector(truths)
         for seen, truth in zip(self._look(self._reading(images)), truths, strict=True):
             found = self._detect(seen, 1 + len(truth.ignored)).boxes / (seen.size * 2)
-            ious.append(_first_iou(torch.from_numpy(found), truth))
-        corloc = float(np.mean(np.array(ious) >= _HIT))
-        return {"corloc": corloc, "mean_iou": float(np.mean(ious)), "images": len(ious)}
+            ious.append(truth.first_iou(torch.from_numpy(found)))
+        return _scores(ious) | {"images": len(ious)}
+
+    def evaluate_mean_box(
+        self, images: Iterable[ImageLike], boxes: Iterable[Any]
+    ) -> dict[str, float] | None:
+        """The "corloc" and "mean_iou" of always answering with the mean training box.
+
+        It is None for a model from a file of format version 1, which does not hold that box.
+        """
+        self._check_fitted()
+        truths, mean_box = _truths(as_list("images", images), boxes)[0], self.model_.mean_box
+        return mean_box and _scores([truth.first_iou(torch.tensor([mean_box])) for truth in truths])
 
     def score(self, images: Iterable[ImageLike], boxes: Iterable[Any]) -> float:
         """The "corloc" of `evaluate`."""
         return self.evaluate(images, boxes)["corloc"]
-
-    @classmethod
-    def load(
-        cls,
-        path: PathLike,
-        *,
-        backbone: BackboneLike | None = None,
-        device: str | torch.device = "cpu",
-    ) -> Self:
-        """Read a model file. No code from it is run.
-
-        Args:
-            path: the file.
-            backbone: where the model's backbone is now, if it has moved. If it was a module, one
-                of the same architecture; the file holds the weights.
-            device: where to predict.
-        """
-        return cls._load(path, device, backbone=backbone)
 
     def _contents(self) -> Contents:
         return model_contents(self.model_)
 
     def _restore(self, file: ModelFile, device: torch.device) -> BoxModel:
         file.require(isinstance(self.label, str | None), "its label is not text")
-        model = read_model(file, self.backbone)
-        if self.backbone is None and isinstance(model, CellModel):
-            self.backbone = model.backbone.name
-        return model.place(device)
+        return read_model(file, self.backbone).place(device)
 
     def _check_settings(self) -> None:
         """Refuse now what would otherwise be refused after loading a backbone, or in `save`."""
@@ -247,31 +229,26 @@ class Localizer(Estimator):
         if self.finetune_passes and self.backbone is None:
             raise InputError("finetune_passes needs a backbone")
 
-    def _new_model(self, truths: list[Tensor], image_aspects: Tensor) -> BoxModel:
-        boxes = torch.cat(truths)
-        widths, heights = (boxes[:, 2:] - boxes[:, :2]).T
+    def _new_model(self, truths: list[Truth], sizes: list[tuple[int, int]]) -> BoxModel:
+        by_image = [truth.boxes for truth in truths]
+        boxes = torch.cat(by_image)
+        model: BoxModel
         if self.backbone is None:
-            aspects = image_aspects.repeat_interleave(torch.tensor([len(own) for own in truths]))
-            sizes, aspects = (widths * heights).sqrt(), aspects * widths / heights
-            return WindowModel.covering(sizes, aspects, bool(self.mirror))
-        backbone = Backbone(self.backbone, self.image_size)
-        channels = len(backbone.signature(torch.device("cpu")))
-        largest = heights.max().item(), widths.max().item()
-        return CellModel(backbone, channels, largest)
+            model = WindowModel.covering(*sizes_and_aspects(by_image, sizes), bool(self.mirror))
+        else:
+            backbone = Backbone(self.backbone, self.image_size)
+            channels = len(backbone.signature(torch.device("cpu")))
+            largest = (boxes[:, 2:] - boxes[:, :2]).amax(0).tolist()[::-1]
+            model = CellModel(backbone, channels, largest)
+        model.mean_box = boxes.double().mean(0).tolist()
+        return model
 
-    def _solver(self, boxes: int, default_c: float, learning_rate: float) -> Solver:
-        default = "frank-wolfe" if boxes <= _MOST_BOXES_FOR_FRANK_WOLFE else "gradient"
-        name, loss = choose_solver(self.solver or default, None)
-        if loss == "crf":
-            raise InputError(f"the {name} solver cannot minimise the hinge, which a localiser uses")
+    def _solver(self, boxes: int, C: float, lr: float) -> Solver:
+        name = self.solver or (
+            "frank-wolfe" if boxes <= _MOST_BOXES_FOR_FRANK_WOLFE else "gradient"
+        )
         passes = min(max(_GRADIENT_VISITS // boxes, 2), 10) if name == "gradient" else None
-        settings = self.get_params() | {
-            "C": default_c if self.C is None else self.C,
-            "max_passes": passes if self.max_passes is None else self.max_passes,
-            "lr": learning_rate,
-            "batch_size": 8,
-        }
-        return make_solver(name, loss, **settings)
+        return self._hinge_solver(name, C=C, max_passes=passes, lr=lr, batch_size=8)
 
     def _tuner(self) -> Solver | None:
         if not self.finetune_passes:
@@ -290,19 +267,30 @@ class Localizer(Estimator):
             progress=self.progress,
         )
 
-    def _reading(self, images: list[ImageLike]) -> Iterable[Image.Image]:
-        if not self.progress:
-            return each_image(images)
-        return each_image(progress_bar(images, "reading", unit=" images", mininterval=0.3))
+
+def _truths(images: list[ImageLike], boxes: Any) -> tuple[list[Truth], list[tuple[int, int]]]:
+    """Each image's distinct boxes, and its width and height."""
+    boxes, truths = as_list("boxes", boxes), []
+    sizes = image_sizes(images, "boxes", boxes)
+    for index, (own, size) in enumerate(zip(boxes, sizes, strict=True)):
+        name, ignored = f"boxes[{index}]", own.ignored if isinstance(own, TrueBoxes) else []
+        if not len(targets := as_fractions(own, name, size)):
+            remedy = "leave out images that do not show the object, or use a Detector"
+            raise InputError(f"{name} is empty; {remedy}")
+        truths.append(Truth(targets.unique(dim=0), as_fractions(ignored, f"{name}.ignored", size)))
+    return truths, sizes
 
 
-def _first_iou(found: Tensor, truth: Truth) -> float:
-    """The IoU with the truth of the first of the boxes `found` (k, 4) that is on no ignored box."""
-    for box in found:
-        iou = unchecked_iou(box, truth.boxes.double()).max().item()
-        if iou >= _HIT or not (unchecked_iou(box, truth.ignored.double()) >= _HIT).any():
-            return iou
-    return 0.0
+def _scores(ious: list[float]) -> dict[str, float]:
+    return {"corloc": float(np.mean(np.array(ious) >= HIT)), "mean_iou": float(np.mean(ious))}
+
+
+def _point_to_detector(truths: list[Truth]) -> None:
+    if several := sum(len(truth.boxes) > 1 for truth in truths):
+        _log.warning(
+            f"there are several objects in {several:,} of {len(truths):,} images. A localiser "
+            "finds one in each; to find all, use `structlearn detect` or sl.Detector"
+        )
 
 
 def _report_fine_tuning(result: Result | None) -> None:
@@ -314,7 +302,7 @@ def _report_fine_tuning(result: Result | None) -> None:
 def _report_stand_ins(fits: Sequence[float]) -> None:
     """`fits` holds each true box's IoU with the nearest of the boxes that are searched."""
     worst = f"worst IoU {min(fits):.2f}"
-    if poor := sum(fit < _HIT for fit in fits):
+    if poor := sum(fit < HIT for fit in fits):
         problem = "are too small or oddly shaped to be found; the nearest boxes stand in"
         message = f"{poor:,} of {len(fits):,} true boxes {problem} ({worst})"
         warnings.warn(message, DataWarning, stacklevel=4)

@@ -1,22 +1,19 @@
 """What the localiser asks of its two models. Boxes here are in fractions of the image's sides."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from typing import Any, ClassVar, NamedTuple, Self
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
-import torch
-from PIL import Image
 from torch import Tensor, nn
 
-from structlearn.tasks.localizing.store import FeatureStore
+from structlearn.iou import unchecked_iou
+from structlearn.solvers import Result
+from structlearn.solvers.base import Solver
+from structlearn.tasks.imaging.model import ImageModel, Seen
+from structlearn.tasks.imaging.store import FeatureStore
 
-
-class Seen(NamedTuple):
-    """An image as a model sees it."""
-
-    size: tuple[int, int]  # its own width and height
-    features: Tensor
+HIT = 0.5
+"""The IoU from which a box counts as found."""
 
 
 class Truth(NamedTuple):
@@ -24,6 +21,14 @@ class Truth(NamedTuple):
 
     boxes: Tensor  # (n, 4)
     ignored: Tensor  # (m, 4), neither targets nor mistakes
+
+    def first_iou(self, found: Tensor) -> float:
+        """The IoU of the first of the boxes `found` (k, 4) that is on no ignored box."""
+        for box in found.double():
+            iou = unchecked_iou(box, self.boxes.double()).max().item()
+            if iou >= HIT or not (unchecked_iou(box, self.ignored.double()) >= HIT).any():
+                return iou
+        return 0.0
 
 
 class Found(NamedTuple):
@@ -42,48 +47,17 @@ class Example(NamedTuple):
     fit: float  # the IoU of the true box with the output y that stands in for it
 
 
-class BoxModel(nn.Module, ABC):
-    """A linear model from images to boxes, which makes its own features."""
+class BoxModel(ImageModel):
+    """A linear model from images to boxes."""
 
     kind: ClassVar[str]  # its name in a model file
     learning_rate: ClassVar[float]  # for the gradient solver
-    weight: nn.Parameter
-
-    @property
-    def device(self) -> torch.device:
-        """Where the weights are."""
-        return self.weight.device
-
-    def place(self, device: torch.device) -> Self:
-        """Move to `device`, along with anything that is not a submodule."""
-        return self.to(device)
+    mean_box: list[float] | None = None  # of the training boxes
 
     @staticmethod
     @abstractmethod
     def default_c(images: int) -> float:
         """The weight of the summed losses that suits these features and this many images."""
-
-    def look(self, images: Iterable[Image.Image], device: torch.device) -> Iterator[Seen]:
-        """Each image's features, computed in batches on `device`. One image is held at a time."""
-        shrunk = ((image.size, self._shrink(image)) for image in images)
-        while batch := list(islice(shrunk, self._batch_size(device))):
-            sizes, pixels = zip(*batch, strict=True)
-            with torch.no_grad():
-                features = self._extract(pixels, device)
-            # Copies, so that keeping one image's features does not keep its whole batch.
-            yield from map(Seen, sizes, (each.to(self.device, copy=True) for each in features))
-
-    @abstractmethod
-    def _batch_size(self, device: torch.device) -> int:
-        """How many images to extract at once."""
-
-    @abstractmethod
-    def _shrink(self, image: Image.Image) -> Any:
-        """The pixels that the features are computed from."""
-
-    @abstractmethod
-    def _extract(self, pixels: Sequence[Any], device: torch.device) -> Iterable[Tensor]:
-        """The features, in half precision, of each of the results of `_shrink`."""
 
     @abstractmethod
     def examples(self, seen: Seen, truth: Truth, store: FeatureStore) -> list[Example]:
@@ -92,3 +66,12 @@ class BoxModel(nn.Module, ABC):
     @abstractmethod
     def find(self, seen: Seen, k: int) -> Found:
         """Up to k boxes that do not overlap much."""
+
+
+def fit_examples(
+    solver: Solver, module: nn.Module, examples: Sequence[Sequence[Example]], **options: Any
+) -> Result:
+    """Fit to each image's examples, whose weights sum to 1."""
+    xs, ys, _ = zip(*(example for own in examples for example in own), strict=True)
+    weights = [1 / len(own) for own in examples for _ in own]
+    return solver.fit(module, xs, ys, sample_weight=weights, **options)

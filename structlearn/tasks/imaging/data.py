@@ -1,4 +1,4 @@
-"""Checks the images and boxes that the localiser is given."""
+"""Checks the images and boxes that a task is given."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -10,10 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from structlearn.errors import FileFormatError, InputError, InputTypeError, StructlearnError
-from structlearn.io.boxes import TrueBoxes
 from structlearn.io.images import ImageLike, image_size, read_image
-from structlearn.iou import BOX_RULE, as_boxes, is_malformed
-from structlearn.tasks.localizing.model import Truth
+from structlearn.iou import BOX_RULE, is_malformed, listed_boxes
 
 
 def as_list(name: str, values: Any) -> list[Any]:
@@ -34,37 +32,22 @@ def each_image(images: Iterable[ImageLike]) -> Iterator[Image.Image]:
             yield read_image(image)
 
 
-def relative_boxes(images: list[ImageLike], boxes: Any) -> tuple[list[Truth], Tensor]:
-    """Each image's boxes, clipped and as fractions, and its width / height, (n,)."""
-    boxes = as_list("boxes", boxes)
-    if len(images) != len(boxes):
-        raise InputError(f"there are {len(images)} images, but boxes has {len(boxes)} items")
+def image_sizes(images: list[ImageLike], name: str, truths: list[Any]) -> list[tuple[int, int]]:
+    """Each image's width and height. The argument `name`, which is `truths`, must match them."""
+    if len(images) != len(truths):
+        raise InputError(f"there are {len(images)} images, but {name} has {len(truths)} items")
     if not images:
         raise InputError("images is empty")
-    relative, aspects = [], []
-    for index, (image, own) in enumerate(zip(images, boxes, strict=True)):
+    sizes = []
+    for index, image in enumerate(images):
         with _naming(index):
-            height, width = image_size(image)
-        targets = _relative(own, f"boxes[{index}]", width, height)
-        ignored = targets[:0]
-        if isinstance(own, TrueBoxes) and own.ignored.size:
-            ignored = _relative(own.ignored, f"boxes[{index}].ignored", width, height)
-        relative.append(Truth(targets, ignored))
-        aspects.append(width / height)
-    return relative, torch.tensor(aspects)
+            sizes.append(image_size(image)[::-1])
+    return sizes
 
 
-def _relative(boxes: Any, name: str, width: int, height: int) -> Tensor:
-    if isinstance(boxes, list | tuple):  # perhaps of arrays or tensors
-        boxes = [box.tolist() if hasattr(box, "tolist") else box for box in boxes]
-    elif hasattr(boxes, "tolist"):
-        boxes = boxes.tolist()
-    if boxes == []:
-        raise InputError(f"{name} is empty; leave out images that do not show the object")
-    corners = as_boxes(boxes, name).float()
-    if corners.dim() > 2:
-        raise InputError(f"{name} must have shape (4,) or (k, 4), got {tuple(corners.shape)}")
-    corners = corners.view(-1, 4)
+def as_fractions(boxes: Any, name: str, size: tuple[int, int]) -> Tensor:
+    """Boxes in the pixels of an image of this width and height, clipped and as fractions (k, 4)."""
+    corners, (width, height) = listed_boxes(boxes, name).float(), size
     relative = (corners / torch.tensor([width, height] * 2)).clamp(0, 1)
     for wrong, problem in (
         (is_malformed(corners), f"but {BOX_RULE}"),
@@ -73,8 +56,15 @@ def _relative(boxes: Any, name: str, width: int, height: int) -> Tensor:
     ):
         if wrong.any():
             raise InputError(f"{name} holds {corners[wrong][0].tolist()}, {problem}")
-    distinct: Tensor = relative.unique(dim=0)
-    return distinct
+    return relative
+
+
+def sizes_and_aspects(boxes: list[Tensor], sizes: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    """Of all images' `boxes` in fractions: √(area / the image's area), and width over height."""
+    corners, counts = torch.cat(boxes), torch.tensor([len(own) for own in boxes])
+    widths, heights = (corners[:, 2:] - corners[:, :2]).T
+    aspects = torch.tensor([width / height for width, height in sizes]).repeat_interleave(counts)
+    return (widths * heights).sqrt(), aspects * widths / heights
 
 
 @contextmanager

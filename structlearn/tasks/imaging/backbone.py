@@ -5,13 +5,16 @@ import inspect
 import json
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from structlearn.errors import InputError, InputTypeError
+from structlearn.tasks.imaging.features import as_pixels
 from structlearn.tasks.pretrained import SAFELY, check_whole, loading
 
 BackboneLike = str | os.PathLike[str] | nn.Module
@@ -19,6 +22,7 @@ BackboneLike = str | os.PathLike[str] | nn.Module
 IMAGE_SIZES = range(16, 2049)
 """The sides of the square to which an image may be resized."""
 
+_BATCH_PIXELS = {"cpu": 4 * 224**2, "cuda": 32 * 224**2}
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -70,6 +74,22 @@ class Backbone(nn.Module):
         images = (pixels.float() / 255 - mean.view(-1, 1, 1)) / std.view(-1, 1, 1)
         output = self.network(images, **self._options)
         return nn.functional.normalize(self._as_map(getattr(output, "last_hidden_state", output)))
+
+    def batch_size(self, device: torch.device) -> int:
+        """How many images to extract at once."""
+        return max(_BATCH_PIXELS[device.type] // self.image_size**2, 1)
+
+    def shrink(self, image: Image.Image) -> Tensor:
+        """The bytes (3, S, S) that the network takes."""
+        size = (self.image_size,) * 2
+        return as_pixels(image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3))
+
+    def extract(self, pixels: Sequence[Tensor], device: torch.device) -> Tensor:
+        """The maps (B, C, H, W) in half precision, computed on `device`."""
+        features: Tensor = self.to(device)(torch.stack(list(pixels)).to(device))
+        if not features.isfinite().all():
+            raise InputError("the backbone gave features that are not finite")
+        return features.half().contiguous()
 
     @torch.no_grad()
     def signature(self, device: torch.device) -> Tensor:

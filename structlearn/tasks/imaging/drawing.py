@@ -2,8 +2,10 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,7 @@ from structlearn.io.output import atomic_write
 from structlearn.io.text import PathLike
 
 _BEST, _RUNNER_UP = (0, 230, 64), (255, 214, 0)
+_CLASSES = (_BEST, _RUNNER_UP, (0, 229, 255), (255, 120, 255), (255, 140, 60), (255, 255, 255))
 _FOR, _AGAINST = (255, 40, 0), (0, 70, 255)
 
 
@@ -25,9 +28,20 @@ def draw_boxes(
     """The image with `boxes` (k, 4) and their `scores`, and to its right any `score_map` (H, W)."""
     panels = [image] if score_map is None else [image, _tinted(image, score_map)]
     picture = Image.new("RGB", (image.width * len(panels), image.height))
+    captions = [f"{score:.2f}" for score in scores]
+    colours = [_RUNNER_UP if rank else _BEST for rank in range(len(boxes))]
     for index, panel in enumerate(panels):
-        picture.paste(_outlined(panel, boxes, scores), (index * image.width, 0))
+        picture.paste(_outlined(panel, boxes, captions, colours), (index * image.width, 0))
     return picture
+
+
+def draw_labelled(
+    image: Image.Image, boxes: NDArray[np.float64], labels: Sequence[Any], scores: Iterable[float]
+) -> Image.Image:
+    """The image with `boxes` (k, 4), their classes and their scores. A class has one colour."""
+    captions = [f"{label} {score:.2f}" for label, score in zip(labels, scores, strict=True)]
+    colours = dict(zip(sorted({*labels}, key=str), cycle(_CLASSES), strict=False))
+    return _outlined(image, boxes, captions, [colours[label] for label in labels])
 
 
 def save_picture(picture: Image.Image, path: PathLike) -> None:
@@ -59,16 +73,18 @@ def _identity(path: str) -> str:
 
 
 def _outlined(
-    image: Image.Image, boxes: NDArray[np.float64], scores: NDArray[np.float64]
+    image: Image.Image,
+    boxes: NDArray[np.float64],
+    captions: list[str],
+    colours: list[tuple[int, int, int]],
 ) -> Image.Image:
     picture = image.copy()
     pen, width = ImageDraw.Draw(picture), max(round(max(image.size) / 200), 2)
     font = ImageFont.load_default(5 * width + 2)
     for rank in reversed(range(len(boxes))):
         x1, y1, x2, y2 = (round(float(value)) for value in boxes[rank])
-        colour = _RUNNER_UP if rank else _BEST
+        text, colour = " ".join(captions[rank].split()), colours[rank]
         pen.rectangle((x1, y1, max(x2 - 1, x1), max(y2 - 1, y1)), outline=colour, width=width)
-        text = f"{scores[rank]:.2f}"
         _, _, right, bottom = pen.textbbox((0, 0), text, font)
         left, top = min(x1, image.width - right - 2 * width), max(y1 - bottom - width, 0)
         pen.rectangle((left, top, left + right + 2 * width, top + bottom + width), fill=colour)

@@ -44,6 +44,8 @@ class FeatureStore(ExitStack):
             return self._kept[number]
         # A memory map would do, but its pages count as the process's own.
         offset, shape, dtype = self._spilled[number - len(self._kept)]
+        if not shape.numel():
+            return torch.empty(shape, dtype=dtype)
         content = bytearray(shape.numel() * dtype.itemsize)
         self._file.seek(offset)
         self._file.readinto(content)  # type: ignore[attr-defined]

@@ -33,8 +33,8 @@ def pixel_channels(pixels: Tensor) -> Tensor:
     return torch.cat([_gradients(colours), _contrasts(colours)], 1)
 
 
-def cell_features(channels: Tensor, rows: int, columns: int) -> Tensor:
-    """`pixel_channels` on a grid, in a border of one cell: (B, CHANNELS, rows+2, columns+2)."""
+def cell_features(channels: Tensor, rows: int, columns: int, border: int = 1) -> Tensor:
+    """`pixel_channels` on a grid, in a border: (B, CHANNELS, rows+2·border, columns+2·border)."""
     height, width = channels.shape[2:]
     across = channels @ _averaging(width, columns, channels.device).T
     cells = _averaging(height, rows, channels.device) @ across
@@ -50,8 +50,8 @@ def cell_features(channels: Tensor, rows: int, columns: int) -> Tensor:
 
     # The factors give the groups a similar spread, since one penalty holds all their weights.
     inside = torch.cat([0.5 * histograms, 0.118 * texture, strength, 0.3 * contrasts], 1)
-    outside = pad(torch.zeros_like(strength), (1, 1, 1, 1), value=0.5)
-    return torch.cat([pad(inside, (1, 1, 1, 1)), outside], 1)
+    outside = pad(torch.zeros_like(strength), (border,) * 4, value=0.5)
+    return torch.cat([pad(inside, (border,) * 4), outside], 1)
 
 
 def _corners(grid: Tensor) -> list[Tensor]:

@@ -1,0 +1,1 @@
+"""The detector: any number of objects of several classes in an image."""

@@ -1,0 +1,357 @@
+"""Finds any number of objects of several classes in images."""
+
+import copy
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from structlearn.errors import ConvergenceWarning, DataWarning, InputError, TrainingInterrupted
+from structlearn.io.boxes import Objects
+from structlearn.io.boxes.records import listing
+from structlearn.io.images import ImageLike, read_image
+from structlearn.io.model_file import Contents, ModelFile
+from structlearn.io.text import PathLike
+from structlearn.labels.detections import DetectionReport, as_objects, detection_report
+from structlearn.solvers import FrankWolfe, Result
+from structlearn.solvers.base import Solver
+from structlearn.structures.checks import check_number
+from structlearn.tasks.detecting.file import model_contents, read_model
+from structlearn.tasks.detecting.model import MOST_BOXES, SetModel
+from structlearn.tasks.detecting.training import (
+    Example,
+    TrainingImage,
+    aligned,
+    fit_examples,
+    make_example,
+)
+from structlearn.tasks.detecting.windows import choose_limits, choose_shapes
+from structlearn.tasks.estimator import without_autocast
+from structlearn.tasks.imaging.backbone import Backbone, BackboneLike
+from structlearn.tasks.imaging.data import as_fractions, as_list, image_sizes, sizes_and_aspects
+from structlearn.tasks.imaging.drawing import draw_labelled
+from structlearn.tasks.imaging.estimator import ImageEstimator
+from structlearn.tasks.imaging.model import Seen
+from structlearn.tasks.imaging.pyramid import image_format
+from structlearn.tasks.imaging.store import FeatureStore
+
+_log = logging.getLogger(__name__)
+
+_BATCH_SIZE, _MAX_PASSES, _LEARNING_RATE = 4, 50, 0.01
+_TRIAL_IMAGES, _TRIAL_PASSES, _TRIAL_TOL = 600, 8, 0.15
+_HELD_OUT, _FEWEST_TO_HOLD_OUT = 3, 9  # one image in three, if nine show an object
+
+
+class Detections(NamedTuple):
+    """What was found in one image, most confident first.
+
+    Attributes:
+        boxes: (k, 4), x1, y1, x2, y2 in pixels of the upright image.
+        labels: their k classes.
+        scores: (k,), their confidences, from 0 to 1.
+
+    >>> import numpy as np
+    >>> found = Detections(np.array([[8.0, 20.0, 40.0, 50.0]]), ["cat"], np.array([0.9]))
+    >>> found.draw(torch.zeros(60, 80)).size
+    (80, 60)
+    """
+
+    boxes: NDArray[np.float64]
+    labels: list[Any]
+    scores: NDArray[np.float64]
+
+    def draw(self, image: ImageLike) -> Image.Image:
+        """`image` with the boxes, their classes and their confidences on it."""
+        return draw_labelled(read_image(image), *self)
+
+
+@dataclass(eq=False, repr=False)
+class Detector(ImageEstimator):
+    """One image in, a set of labelled boxes out: the max-margin detector of King (2015).
+
+    An image is a path, a Pillow image, an array or a tensor. A box is x1, y1, x2, y2 in pixels.
+
+    Args:
+        backbone: None slides templates of gradient histograms and colours over the image, and
+            needs no download. A name on Hugging Face, a folder or a module, as for `Localizer`,
+            adds its frozen features to those.
+        solver: "frank-wolfe", "cutting-plane", "one-slack", "perceptron" or "gradient".
+        C: the weight of the summed losses. By default it suits the number of images.
+        tol: the relative gap, over the sets that the search finds, at which a dual solver stops.
+        max_passes, max_seconds: limits on the solver; 50 passes by default. Computing the
+            features, and a short trial fit, come on top.
+        mirror: whether an object's mirror image is of its class too.
+        image_size: the side of the square to which a backbone's images are resized.
+        seed: fixes the order of the examples, and which are held out in the trial.
+        device: "cpu", "cuda", "cuda:N" or "auto". A card computes the features and predicts. The
+            solver stays on the CPU.
+        progress: whether to show progress bars.
+
+    Attributes:
+        model_: the fitted module.
+        result_: the solver's `Result`, without its state; None after `load`.
+
+    >>> images, objects = torch.zeros(4, 3, 48, 96), []
+    >>> for x, image in zip((0, 8, 16), images):
+    ...     image[0, 8:40, x : x + 32] = image[2, 8:40, 64:96] = 1
+    ...     objects.append(([[x, 8, x + 32, 40], [64, 8, 96, 40]], ["red", "blue"]))
+    >>> detector = sl.Detector().fit(list(images), [*objects, ([], [])])
+    >>> sorted(detector.detect(images[0]).labels), detector.detect(images[3]).labels
+    (['blue', 'red'], [])
+    """
+
+    backbone: BackboneLike | None = None
+    _: KW_ONLY
+    solver: str = "frank-wolfe"
+    C: float | None = None
+    tol: float = 0.05
+    max_passes: int | None = None
+    max_seconds: float | None = None
+    mirror: bool = True
+    image_size: int = 224
+    seed: int = 0
+    device: str | torch.device = "cpu"
+    progress: bool = False
+
+    _KIND, _VERSION = "detector", 1
+
+    @property
+    def classes_(self) -> list[Any]:
+        """The classes, in order."""
+        self._check_fitted()
+        return list(self.model_.classes)
+
+    @property
+    def threshold_(self) -> float:
+        """The default `min_confidence`, which suited F1 on held-out training images."""
+        self._check_fitted()
+        return float(self.model_.confidence.threshold)
+
+    def fit(
+        self,
+        images: Iterable[ImageLike],
+        objects: Iterable[Any],
+        *,
+        checkpoint: PathLike | None = None,
+        resume: bool = False,
+    ) -> Self:
+        """Train on images in which every object is marked. Those that show none teach it too.
+
+        Ctrl-C keeps the best model so far, and raises `TrainingInterrupted`.
+
+        Args:
+            images: n images. Paths are read one at a time.
+            objects: for each image an `sl.io.Objects`, or its fields as a tuple or a dict, such as
+                `(boxes, labels)`. A label is text or an integer.
+            checkpoint, resume: as in the solvers' `fit`.
+        """
+        images = as_list("images", images)
+        classes, truths, sizes = _training_truths(images, objects)
+        solver = self._solver(len(images))
+        with self._fitting(checkpoint, resume) as device, FeatureStore() as store:
+            model, count = (
+                self._new_model(classes, truths, sizes),
+                sum(len(t.boxes) for t in truths),
+            )
+            _log.info(self._understood or f"training on {count:,} boxes in {len(images):,} images")
+            looks = model.look(self._reading(images), device)
+            examples = [
+                make_example(model, own, store) for own in _stored(model, looks, truths, store)
+            ]
+            _report_ignored(count, sum(len(example.y) for example in examples))
+            trial = self._trial(model, examples)
+            examples = [make_example(model, aligned(trial, own.image), store) for own in examples]
+            model.confidence.load_state_dict(trial.confidence.state_dict())
+            saving = {"checkpoint": checkpoint, "resume": resume}
+            self._last_fit(partial(fit_examples, solver, model, examples, **saving), model)
+        return self
+
+    def detect(self, image: ImageLike, min_confidence: float | None = None) -> Detections:
+        """The objects in one image, from `min_confidence` up. That is `threshold_` by default."""
+        return self._predict([read_image(image)], min_confidence)[0]
+
+    def predict(
+        self, images: Iterable[ImageLike], min_confidence: float | None = None
+    ) -> list[Detections]:
+        """`detect` for each of n images."""
+        return self._predict(self._reading(as_list("images", images)), min_confidence)
+
+    def evaluate(
+        self,
+        images: Iterable[ImageLike],
+        objects: Iterable[Any],
+        min_confidence: float | None = None,
+        *,
+        min_iou: float = 0.5,
+        labels: Sequence[Any] | None = None,
+    ) -> DetectionReport:
+        """Average precision, and precision and recall from `min_confidence` or `threshold_` up.
+
+        Args:
+            images, objects: as in `fit`. A class that the model lacks counts as missed.
+            min_confidence, min_iou: as in `sl.metrics.detection_report`.
+            labels: the classes to score; all by default.
+        """
+        images, least = as_list("images", images), self._least(min_confidence)
+        truths, _ = _truths(images, objects)
+        if labels is not None:
+            truths = [Objects(*_only(labels, *own[:2]), *own[2:]) for own in truths]
+        if unknown := {label for own in truths for label in own.labels} - {*self.classes_}:
+            names, known = listing(map(repr, unknown), 10), listing(map(repr, self.classes_), 10)
+            problem = f"the boxes of {names} count as missed, since the model knows only {known}"
+            warnings.warn(problem, DataWarning, stacklevel=2)
+        found = self.predict(images, 0)
+        kept = found if labels is None else [_only(labels, *own) for own in found]
+        return detection_report(truths, kept, min_iou=min_iou, min_confidence=least)
+
+    def score(self, images: Iterable[ImageLike], objects: Iterable[Any]) -> float:
+        """The mean average precision at IoU 0.5."""
+        return self.evaluate(images, objects).mean_ap
+
+    @without_autocast()
+    def _predict(self, images: Iterable[Image.Image], least: float | None) -> list[Detections]:
+        least, detections = self._least(least), []
+        for seen in self._look(images):
+            found = self.model_.find(seen.features, image_format(*seen.size))
+            chances, order = self.model_.confidence(found).sort(descending=True, stable=True)
+            order = order[chances >= least]
+            boxes = found.boxes[order].double().numpy() * (seen.size * 2)
+            labels = [self.model_.classes[label] for label in found.labels[order].tolist()]
+            detections.append(Detections(boxes, labels, chances[: len(order)].numpy()))
+        return detections
+
+    def _least(self, min_confidence: float | None) -> float:
+        self._check_fitted()
+        least = self.threshold_ if min_confidence is None else min_confidence
+        check_number("min_confidence", least, 0, 1)
+        return least
+
+    def _contents(self) -> Contents:
+        return model_contents(self.model_)
+
+    def _restore(self, file: ModelFile, device: torch.device) -> SetModel:
+        return read_model(file, self.backbone).place(device)
+
+    def _new_model(
+        self, classes: list[Any], truths: list[Objects], sizes: list[tuple[int, int]]
+    ) -> SetModel:
+        boxes, labels = [own.boxes for own in truths], [torch.as_tensor(t.labels) for t in truths]
+        shapes, uses = choose_shapes(*sizes_and_aspects(boxes, sizes), torch.cat(labels))
+        limits = choose_limits(boxes, labels)
+        max_boxes = min(max(2 * max(map(len, boxes)), 100), MOST_BOXES)
+        backbone = None if self.backbone is None else Backbone(self.backbone, self.image_size)
+        depth = 0 if backbone is None else len(backbone.signature(torch.device("cpu")))
+        return SetModel(
+            classes, shapes, uses, limits, max_boxes, bool(self.mirror), backbone, depth
+        )
+
+    def _c(self, images: int) -> float:
+        return max(10 / images, 0.8 / math.sqrt(images)) if self.C is None else self.C
+
+    def _solver(self, images: int) -> Solver:
+        steps = {"batch_size": _BATCH_SIZE, "max_passes": _MAX_PASSES, "lr": _LEARNING_RATE}
+        return self._hinge_solver(self.solver, C=self._c(images), **steps)
+
+    def _trial(self, model: SetModel, examples: list[Example]) -> SetModel:
+        """A copy, fitted roughly to some images, whose confidences are fitted to some others.
+
+        It ignores the solver's settings, so that a fit may be resumed with other limits.
+        """
+        order = np.random.default_rng(self.seed).permutation(len(examples))
+        chosen = sorted((examples[i] for i in order[:_TRIAL_IMAGES]), key=lambda e: len(e.y))
+        held_out = chosen[1::_HELD_OUT]
+        if sum(len(example.y) > 0 for example in chosen) >= _FEWEST_TO_HOLD_OUT:
+            del chosen[1::_HELD_OUT]
+        else:
+            held_out = chosen
+        trial = copy.deepcopy(model, {id(model.backbone): model.backbone})
+        limits: dict[str, Any] = {
+            "tol": _TRIAL_TOL,
+            "max_passes": _TRIAL_PASSES,
+            "batch_size": _BATCH_SIZE,
+        }
+        solver = FrankWolfe(self._c(len(chosen)), seed=self.seed, progress=self.progress, **limits)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            self._train(partial(fit_examples, solver, trial, chosen), lambda: trial)
+        found = [trial.find(own.image.load(), own.image.format) for own in held_out]
+        trial.confidence.fit(found, [own.image.truth for own in held_out])
+        return trial
+
+    def _last_fit(self, solve: Callable[[], Result], model: SetModel) -> None:
+        """Replace the trial, unless Ctrl-C or the clock leaves `model` with fewer passes."""
+        trial, rough, limit = self.model_, self.result_, self.max_seconds
+        try:
+            self._train(solve, lambda: model)
+        except TrainingInterrupted:
+            limit = 0
+            raise
+        finally:
+            if rough and self.result_ and limit is not None:
+                last = self.result_.history[-1]
+                if last.seconds >= limit and last.passes < rough.history[-1].passes:
+                    self._adopt(trial, rough)
+
+
+def _truths(images: list[ImageLike], objects: Any) -> tuple[list[Objects], list[tuple[int, int]]]:
+    """Each image's objects, and its width and height."""
+    objects = as_list("objects", objects)
+    sizes = image_sizes(images, "objects", objects)
+    return [as_objects(own, f"objects[{index}]") for index, own in enumerate(objects)], sizes
+
+
+def _training_truths(
+    images: list[ImageLike], objects: Any
+) -> tuple[list[Any], list[Objects], list[tuple[int, int]]]:
+    """The classes, and `_truths` as tensors of fractions and of the classes' numbers."""
+    truths, sizes = _truths(images, objects)
+    labels = {label for own in truths for label in own.labels}
+    if not labels:
+        raise InputError("no image has a box, so there is nothing to learn")
+    if len({isinstance(label, str) for label in labels}) > 1:
+        raise InputError(
+            f"labels must be all text or all integers: {listing(map(repr, labels), 10)}"
+        )
+    numbers = {label: number for number, label in enumerate(sorted(labels))}
+
+    def tensors(boxes: Any, labels: Any, name: str, size: tuple[int, int]) -> list[Any]:
+        boxes, labels = _only(numbers, boxes, labels)
+        own = torch.tensor([numbers[label] for label in labels], dtype=torch.int64)
+        rows = torch.column_stack([as_fractions(boxes, name, size), own]).unique(dim=0)
+        return [rows[:, :4], rows[:, 4].long()]
+
+    for index, (own, size) in enumerate(zip(truths, sizes, strict=True)):
+        targets = tensors(*own[:2], f"objects[{index}]", size)
+        truths[index] = Objects(*targets, *tensors(*own[2:], f"objects[{index}].ignored", size))
+    return [*numbers], truths, sizes
+
+
+def _only(wanted: Any, boxes: Any, labels: Any, *more: Any) -> tuple[Any, ...]:
+    """Arrays and a list of labels, with a row for each box, less the classes not in `wanted`."""
+    rows = [row for row, label in enumerate(labels) if label in wanted]
+    return boxes[rows], [labels[row] for row in rows], *(array[rows] for array in more)
+
+
+def _stored(
+    model: SetModel, looks: Iterable[Seen], truths: list[Objects], store: FeatureStore
+) -> Iterator[TrainingImage]:
+    """Keep each image's features, and add them to the model's mean cell."""
+    for seen, truth in zip(looks, truths, strict=True):
+        cells, *maps = (features.flatten(1).float() for features in seen.features)
+        inside = cells[:, cells[-1] == 0]
+        model.mean += torch.cat([each.mean(1) for each in (inside, *maps)]) / len(truths)
+        yield TrainingImage((*map(store.add, seen.features),), image_format(*seen.size), truth)
+
+
+def _report_ignored(boxes: int, kept: int) -> None:
+    if kept < boxes:
+        problem = "are too small, oddly shaped or overlapped for any window, and are ignored"
+        message = f"{boxes - kept:,} of {boxes:,} true boxes {problem} in training"
+        warnings.warn(message, DataWarning, stacklevel=3)

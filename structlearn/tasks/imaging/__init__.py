@@ -1,0 +1,1 @@
+"""What the localiser and the detector share: features, their store, and pictures."""

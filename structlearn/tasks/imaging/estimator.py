@@ -1,0 +1,69 @@
+"""What the localiser and the detector do alike: reading images, choosing a solver, and loading."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import torch
+from PIL import Image
+
+from structlearn.devices import resolve_device
+from structlearn.errors import InputError
+from structlearn.io.images import ImageLike
+from structlearn.io.text import PathLike
+from structlearn.optional import progress_bar
+from structlearn.solvers.base import Solver
+from structlearn.tasks.estimator import Estimator
+from structlearn.tasks.imaging.backbone import BackboneLike
+from structlearn.tasks.imaging.data import each_image
+from structlearn.tasks.imaging.model import ImageModel, Seen
+from structlearn.tasks.solver_names import choose_solver, make_solver
+
+
+class ImageEstimator(Estimator):
+    """A task whose `model_` is an `ImageModel`, trained with the hinge."""
+
+    _SETTINGS, _NOT_SAVED = "settings", ("backbone", "device", "progress")
+    _understood = ""  # what the command line made of its files, said once the settings are sound
+
+    backbone: BackboneLike | None
+    progress: bool
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        backbone: BackboneLike | None = None,
+        device: str | torch.device = "cpu",
+    ) -> Self:
+        """Read a model file. No code from it is run.
+
+        Args:
+            path: the file.
+            backbone: where the model's backbone is now, if it has moved. If it was a module, one
+                of the same architecture; the file holds the weights.
+            device: where to predict.
+        """
+        self = cls._load(path, device, backbone=backbone)
+        if backbone is None and self.model_.backbone is not None:
+            self.backbone = self.model_.backbone.name
+        return self
+
+    def _look(self, images: Iterable[Image.Image]) -> Iterator[Seen]:
+        device = resolve_device(self.device)
+        model: ImageModel = self.model_.place(device)
+        return model.look(images, device)
+
+    def _reading(self, images: list[ImageLike]) -> Iterable[Image.Image]:
+        if not self.progress:
+            return each_image(images)
+        return each_image(progress_bar(images, "reading", unit=" images", mininterval=0.3))
+
+    def _hinge_solver(self, name: str, **defaults: Any) -> Solver:
+        """The named solver. `defaults` stand for the arguments that are None, or that it lacks."""
+        name, loss = choose_solver(name, None)
+        if loss == "crf":
+            task = type(self).__name__
+            raise InputError(f"the {name} solver cannot minimise the hinge, which a {task} uses")
+        given = {name: value for name, value in self.get_params().items() if value is not None}
+        return make_solver(name, loss, **defaults | given)
