@@ -5,7 +5,6 @@ from operator import index
 
 from structlearn.errors import InputError
 from structlearn.labels.schemes import Span, encode, spans
-from structlearn.padding import PAD
 
 INSIDE = -1
 """The output at a token where no segment ends."""
@@ -68,6 +67,8 @@ def segments_to_labels(
 
 
 def _all_segments(output: Iterable[int], types: Sequence[str]) -> list[Span]:
+    from structlearn.padding import PAD  # that imports torch, which the readers of files must not
+
     entries, found, start = [*map(index, output)], [], 0
     while entries and entries[-1] == PAD:
         entries.pop()

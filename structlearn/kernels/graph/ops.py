@@ -92,12 +92,14 @@ search = define_function(
         unary.new_empty(unary.shape[:2], dtype=torch.int64),
         unary.new_empty(unary.shape[:1], dtype=torch.float64),
     ),
+    capturable=False,  # choosing a search reads the scores on the host
 )
 sample = define_function(
     "graph_sample",
     f"({_GRAPH}, Tensor uniforms) -> Tensor",
     _sample,
     lambda *arguments: torch.empty_like(arguments[-1], dtype=torch.int64),
+    capturable=False,
 )
 log_partition = ValueOp(
     "graph",
@@ -105,4 +107,5 @@ log_partition = ValueOp(
     "Tensor unary, Tensor tables, Tensor ends",
     num_scores=2,
     gradient_shapes=lambda unary, tables: [unary.shape, tables.shape],
+    capturable=False,
 )
