@@ -79,11 +79,22 @@ def known_parts(s: "PartStructure", y: Tensor) -> tuple[Tensor, Tensor]:
         known = (y != PAD).view(*y.shape, *[1] * (first.dim() - y.dim())).expand(first.shape)
         fills = range(2 if first[0].numel() > y[0].numel() or first.dim() == y.dim() else 1)
         used = [_parts(s, y.masked_fill(y == PAD, fill))[0].to_dense() * known for fill in fills]
-        if torch.equal(used[0], used[-1]) and bool(((used[0] == 0) | (used[0] == 1)).all()):
+        decided = torch.equal(used[0], used[-1]) and bool(((used[0] == 0) | (used[0] == 1)).all())
+        if decided and not _is_ambiguous(s, y, used[0]):
             return known, used[0].bool()
     raise NotSupportedError(
         f"{type(s).__name__} does not offer unknown parts: for that, each entry y[b, i] must be a "
-        "label or a 0/1 choice that alone decides parts(y)[b, i]"
+        "label or a 0/1 choice that alone decides parts(y)[b, i], and can be read back from it"
+    )
+
+
+def _is_ambiguous(s: "PartStructure", y: Tensor, used: Tensor) -> bool:
+    """Whether some known label uses no part, as another label in its place would."""
+    if used.dim() != y.dim() + 1 or not (idle := (y != PAD) & ~used.any(-1)).any():
+        return False
+    return any(
+        (idle & (y != label) & ~_parts(s, torch.full_like(y, label))[0].to_dense().any(-1)).any()
+        for label in range(used.shape[-1])
     )
 
 

@@ -228,13 +228,15 @@ class Recurrence(PartStructure):
         return indicators.cost(self, y_true, y, partial, False).masked_fill(absent, inf)
 
     def _underived(self, y: Tensor, name: str) -> list[Fault]:
-        """The fault of a `y` (B, ...) whose parts no derivation has: one search among them."""
+        """The fault of a `y` (B, ...) that no derivation gives: one search among its parts."""
         counts = [parts.to_dense() for parts in as_tuple(self.parts(y))]
         among = self._with_scores([torch.where(parts > 0, 1.0, -inf) for parts in counts])
         scores, ends, name_of_rules, sizes = among._arguments()
         most = ops.derive(scores, ends, None, name_of_rules, sizes, 1, self.backend)[1][0]
         wrong = most < torch.cat([by_row(parts) for parts in counts], 1).sum(1)
-        message = f"row {{0}} of {name} is no output: no derivation has just its parts"
+        written = self.output(self._shaped(counts))
+        wrong |= by_row((written != y) & (written != PAD)).any(1)
+        message = f"row {{0}} of {name} is no output: no derivation gives it"
         return [Fault(wrong, wrong, message)]
 
     def _output_faults(self, y: Tensor, name: str, may_be_absent: bool) -> list[Fault]:

@@ -380,3 +380,28 @@ def test_only_a_users_outputs_get_a_score():
     with pytest.raises(InputError, match=r"must have shape \(1, 3\)"):
         sl.hinge_loss(s, torch.tensor([[1, 0]]))
     assert sl.hinge_loss(Spaced(torch.zeros(2, 0)), torch.zeros(2, 0).long()) == 0
+
+
+class OneMark(sl.Recurrence):
+    """At most one label above 1 is scored. An output holds it, and 0 elsewhere."""
+
+    @staticmethod
+    def define(rules, labels):
+        rules.add(goal := rules.items(), np.append(labels[:, 2:], rules.empty))
+        return goal
+
+    def output(self, parts):
+        return parts.argmax(2)
+
+    def parts(self, y):
+        return torch.nn.functional.one_hot(y, 3) * (y > 1)[..., None]
+
+
+def test_labels_that_share_their_parts_are_not_taken_for_each_other():
+    s = OneMark(torch.zeros(1, 2, 3))
+    assert sl.crf_loss(s, torch.tensor([[0, 2]])).item() == pytest.approx(log(3))
+    assert s.given(torch.tensor([[-100, 2]])).argmax().tolist() == [[0, 2]]
+    with pytest.raises(InputError, match="no derivation"):
+        sl.crf_loss(s, torch.tensor([[1, 2]]))
+    with pytest.raises(NotSupportedError, match="read back"):
+        s.given(torch.tensor([[1, -100]]))
