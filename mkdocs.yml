@@ -5,6 +5,8 @@ hooks: [docs/site/hooks.py]
 watch: [README.md, CONTRIBUTING.md, examples, notebooks, structlearn]
 
 validation:
+  nav:
+    omitted_files: warn
   links:
     anchors: warn
     unrecognized_links: warn
@@ -54,6 +56,7 @@ nav:
           - Networks and structures: notebooks/4-networks-and-structures.ipynb
           - CPU against CUDA: notebooks/5-cpu-and-cuda.ipynb
           - A structure of your own: notebooks/6-your-own-structure.ipynb
+      - docs/gallery.md
       - docs/migrating.md
   - Structures:
       - docs/structures.md
@@ -75,6 +78,7 @@ nav:
       - docs/transformers.md
       - docs/files.md
       - docs/localizer.md
+      - docs/detector.md
       - docs/box-files.md
   - Reference:
       - docs/api.md

@@ -17,6 +17,7 @@ from tests.localizer.scenes import small_backbone
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+SLOW_PAGES = {"detector", "torch-models"}  # they train a network, and export one
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -37,7 +38,12 @@ def lay_out_what_the_pages_mention(folder):
 
 @pytest.mark.filterwarnings("ignore:.*axis name", "ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if PYTHON_BLOCK.search(text(p))], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW_PAGES))
+        for page in PAGES
+        if PYTHON_BLOCK.search(text(page))
+    ],
 )
 def test_the_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -59,6 +65,15 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_gallery_shows_every_example():
+    gallery = text(ROOT / "docs" / "gallery.md")
+    for example in ROOT.glob("examples/*.py"):
+        assert f"../examples/{example.name}" in gallery
+    for picture in ROOT.glob("docs/gallery/*"):
+        assert f"gallery/{picture.name}" in gallery
+        assert picture.stat().st_size < 60_000
 
 
 def public_names():
