@@ -89,7 +89,9 @@ class GridLayer(nn.Module):
                 (seen.diff(dim=axis).abs() * weight[:, None, None]).sum(1)
                 for axis, weight in zip((3, 2), self.weight, strict=True)
             )
-            rewards = rewards + torch.stack([pad(right, (0, 1)), pad(down, (0, 0, 0, 1))], 1)
+            right = pad(right, (0, cells[1] - right.shape[2]))
+            down = pad(down, (0, 0, 0, cells[0] - down.shape[1]))
+            rewards = rewards + torch.stack([right, down], 1)
         elif features is not None:
             raise InputError("this layer takes no features: build it with channels=C")
         return Grid(

@@ -190,11 +190,13 @@ class PairwiseLabelling(NodeLabelling):
         return NodeLabelling._margin_loss(lenient, y, with_cost, partial)
 
     def _log_partition(self) -> Tensor:
-        return ops.log_partition(*_for_sums(self._scores()), self.backend)
+        graph, shift = self._scores().without_potts()
+        return ops.log_partition(*_for_sums(graph), self.backend) + shift
 
     def _marginals(self) -> tuple[Tensor, Sequence[Tensor]]:
         graph = self._centred()._scores()
-        total, nodes, tables = ops.log_partition.with_gradients(*_for_sums(graph), self.backend)
+        merged, _ = graph.without_potts()  # centred tables have no shift
+        total, nodes, tables = ops.log_partition.with_gradients(*_for_sums(merged), self.backend)
         same = None
         if graph.potts is not None:  # each edge had a table of its own
             same = tables.diagonal(dim1=2, dim2=3).sum(2)
@@ -212,5 +214,5 @@ class PairwiseLabelling(NodeLabelling):
 
 
 def _for_sums(graph: GraphScores) -> tuple[Tensor, Tensor, Tensor]:
-    unary, tables, _, ends = graph.without_potts()
+    unary, tables, _, ends = graph
     return unary, tables.expand(unary.shape[0], -1, -1, -1), ends

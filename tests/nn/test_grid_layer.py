@@ -39,6 +39,12 @@ def test_a_padded_image_scores_as_it_would_alone():
     assert [y.shape for y in padded.unbatch(padded.argmax())] == [(2, 4)]
 
 
+@pytest.mark.parametrize("cells", [(0, 2), (2, 0)])
+def test_an_image_without_cells_has_no_loss(cells):
+    grid = sl.nn.GridLayer(2, 1)(torch.zeros(1, 2, *cells), torch.zeros(1, 1, *cells))
+    assert sl.hinge_loss(grid, torch.zeros(1, *cells, dtype=torch.long)) == 0
+
+
 def test_bad_shapes():
     scores = torch.zeros(1, 3, 4, 4)
     with pytest.raises(InputError, match=r"\(B, 2, H, W\)"):

@@ -58,6 +58,26 @@ def test_elimination_finds_the_best(mask):
     assert (s.upper_bound().double() >= scores.amax(0)).all()
 
 
+@pytest.mark.parametrize("offset", [1e7, *MASKS[1:]])
+def test_an_offset_on_the_tables_takes_no_digits_from_potts(backend, offset):
+    s = tangled(30, 3, -inf)
+    tables, potts = s.pairwise.round() + offset, torch.randn(30, 10, requires_grad=True)
+    large = replace(s, pairwise=tables, potts=potts, backend=backend)
+    plain = replace(large, pairwise=tables - offset)
+    scores = every_score(plain)
+    assert_close(plain.score(large.argmax()), scores.amax(0).float())
+    totals = large.log_partition(), scores.logsumexp(0)
+    assert_close(totals[0], (totals[1] + offset * (s.edges[..., 0] >= 0).double().sum(1)).float())
+    assert_close(*[torch.autograd.grad(total.sum(), potts) for total in totals])
+    assert_close(*[each.sample(3, torch.Generator().manual_seed(0)) for each in (large, plain)])
+
+
+def test_a_large_potts_score_takes_no_digits_from_the_tables():
+    s = replace(tangled(30, 3, -1e3), potts=1e9)
+    wide = replace(s, unary=s.unary.double())
+    assert_close(wide.score(s.argmax()), every_score(s).amax(0), rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("mask", MASKS)
 def test_the_cut_finds_the_best_with_every_kind_of_attracting_table(mask):
     s = tangled(600, 2, mask)

@@ -37,13 +37,18 @@ class GraphScores(NamedTuple):
         unary, tables, potts, ends = (t if t is None or len(t) == 1 else t[rows] for t in self)
         return GraphScores(unary, tables, potts, ends)  # type: ignore[arg-type]
 
-    def without_potts(self) -> "GraphScores":
-        """The same scores, with any `potts` written into a table for each edge."""
+    def without_potts(self) -> tuple["GraphScores", Tensor | float]:
+        """The scores with any `potts` written into a table for each edge, and their shift (R,).
+
+        The tables are first centred, in float64, so that neither term takes the other's digits.
+        """
         if self.potts is None:
-            return self
+            return self, 0.0
         same = torch.eye(self.unary.shape[2], dtype=torch.bool, device=self.unary.device)
-        diagonals = self.potts[:, :, None, None].where(same, 0)
-        return self._replace(tables=self.tables[:, self.table_of_edges()] + diagonals, potts=None)
+        tables, tops = logspace.centre(self.tables.double()[:, self.table_of_edges()], 2, 3)
+        tables = tables + self.potts[:, :, None, None].where(same, 0)
+        shift = tops[:, :, 0, 0].where(self.live, 0).sum(1)
+        return GraphScores(self.unary.double(), tables, None, self.ends), shift
 
 
 def _pairs(graph: GraphScores, labels: Tensor) -> tuple[Tensor, Tensor]:
