@@ -9,6 +9,7 @@ from torch.nn.functional import pad, softplus
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.kernels.graph.ops import Method
+from structlearn.kernels.runtime.tracing import refuse_torchscript
 from structlearn.nn.parameters import zero_parameter
 from structlearn.structures.checks import check_argument, check_count, check_tensor
 from structlearn.structures.grid import Grid
@@ -38,6 +39,8 @@ class GridLayer(nn.Module):
     >>> grid.argmax().shape
     torch.Size([2, 8, 8])
     """
+
+    __prepare_scriptable__ = refuse_torchscript
 
     def __init__(
         self,

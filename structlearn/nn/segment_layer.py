@@ -11,6 +11,7 @@ from structlearn.devices import on_device
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend, check_backend
 from structlearn.kernels.logspace import if_masked
+from structlearn.kernels.runtime.tracing import refuse_torchscript
 from structlearn.nn.parameters import zero_parameter
 from structlearn.structures.checks import check_count, check_tensor
 from structlearn.structures.segments import Segments, windows
@@ -34,6 +35,8 @@ class SegmentLayer(nn.Module):
     >>> layer(torch.tensor([[[0.0, 1], [1, 0]]])).argmax()
     tensor([[1, 0]])
     """
+
+    __prepare_scriptable__ = refuse_torchscript
 
     def __init__(
         self,

@@ -139,6 +139,17 @@ def test_the_tree_joins_the_labels_that_depend_on_each_other():
     assert loaded.edges.tolist() == [[0, 1], [1, 2], [1, 3]]
 
 
+@pytest.mark.parametrize("left_out", [[0, 1], [0, 2], [1, 2]])
+def test_the_tree_follows_the_sample_weights(left_out):
+    """Each pair of labels is equal in a third of the examples, and one third has no weight."""
+    pairs, bits = [[0, 1], [0, 2], [1, 2]], torch.cartesian_prod(*torch.arange(2).expand(3, 2))
+    ys = torch.cat([bits[bits[:, a] == bits[:, b]] for a, b in pairs])
+    weights = torch.tensor([float(pair != left_out) for pair in pairs]).repeat_interleave(4)
+    model = MultiLabel(1, 3, edges="tree")
+    sl.solvers.Gradient(max_passes=1).fit(model, torch.ones(12, 1), ys, sample_weight=weights)
+    assert sorted(map(sorted, model.edges.tolist())) == [pair for pair in pairs if pair != left_out]
+
+
 @pytest.mark.parametrize(
     ("x", "error", "message"),
     [

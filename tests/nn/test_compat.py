@@ -93,10 +93,11 @@ def test_a_masked_first_position_is_sent_to_the_layer_that_takes_it():
     assert torch.equal(path != -100, LATE.T.bool())
 
 
+LAYERS = [sl.nn.ChainLayer(4), sl.nn.BoxLayer(4), sl.nn.GridLayer(4), sl.nn.SegmentLayer(4, 2)]
+
+
 @pytest.mark.filterwarnings("ignore:.*jit.script")
-@pytest.mark.parametrize(
-    "layer", [CRF(4), sl.nn.ChainLayer(4), sl.nn.BoxLayer(4), sl.models.LinearChain(2, 4)]
-)
+@pytest.mark.parametrize("layer", [CRF(4), *LAYERS, sl.models.LinearChain(2, 4)])
 def test_torchscript_is_refused_with_the_way_out(layer):
     message = f"{type(layer).__name__} does not support TorchScript.*torch.export"
     for module in (layer, torch.nn.Sequential(torch.nn.Linear(2, 4), layer)):

@@ -128,3 +128,8 @@ def test_a_row_with_no_constituency_tree_has_no_marginals():
     assert s.log_partition()[0] == -inf
     assert not scores.grad.any()
     assert s.marginals().sum((1, 2, 3)).tolist() == approx([0, 5])
+
+
+def test_a_matching_avoids_a_masked_column_that_it_can_spare():
+    scores = torch.tensor([[[-1e9, -5, -7], [-1e9, -8, -6]]])
+    assert sl.Matching(scores).argmax().tolist() == [[1, 2]]
