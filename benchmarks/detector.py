@@ -5,7 +5,6 @@ python -m benchmarks.detector --memory 100 1000    # peak memory by the number o
 """
 
 import argparse
-import json
 import os
 import tempfile
 import warnings
@@ -64,26 +63,43 @@ def train(data, model, *options):
 def measure(name, backbone, folder):
     (training, test), model = SETS[name](folder), folder / f"{name}-{Path(backbone).name}"
     costs = train(training, model, *([] if backbone == "none" else ["--backbone", backbone]))
-    scores = json.loads(run_python(*DETECT, "eval", model, *test, "--json")[0])
-    classes = scores["classes"].items() if len(scores["classes"]) < 5 else []
-    note = ", ".join(f"{label} {own['ap']:.3f}" for label, own in classes)
+    images, objects = sl.io.read_objects(test[0], split=test[2] if test[1:] else None)
+    detector = sl.Detector.load(model)
+    found = detector.predict(images, 0)
+    report = sl.metrics.detection_report(objects, found, min_confidence=detector.threshold_)
+    note = listed(report.average_precision) if name != "photos" else ""
+    if name == "bccd":
+        note += "; only where the class is marked: " + listed(where_marked(objects, found))
     if name == "pets":
-        note += "; " + heads_and_smears(model, *test)
-    shares = [f"{scores[key]:.3f}" for key in ("map", "precision", "recall")]
+        note += "; " + heads_and_smears(objects, found, detector.threshold_)
+    shares = [f"{share:.3f}" for share in (report.mean_ap, *report.overall[:2])]
     return [name, backbone, *shares, note, *costs, f"{model.stat().st_size / 1e3:,.0f} kB"]
 
 
-def heads_and_smears(model, data):
-    images, objects = sl.io.read_objects(data)
+def listed(precisions):
+    return ", ".join(f"{label} {value:.3f}" for label, value in precisions.items())
+
+
+def where_marked(objects, found):
+    """Each class's AP on the images that have a box of it, as `read_boxes` gives them."""
+    precisions = {}
+    for label in sorted({label for own in objects for label in own.labels}):
+        pairs = [pair for pair in zip(objects, found, strict=True) if label in pair[0].labels]
+        report = sl.metrics.detection_report(*zip(*pairs, strict=True))
+        precisions[label] = report.average_precision[label]
+    return precisions
+
+
+def heads_and_smears(objects, found, threshold):
     heads, smears = [], []
-    for found, own in zip(sl.Detector.load(model).predict(images), objects, strict=True):
+    for own, (boxes, _, scores) in zip(objects, found, strict=True):
+        sure = boxes[scores >= threshold]
         if own.labels:
-            heads.append(bool((sl.box_iou(found.boxes[:, None], own.boxes) >= 0.5).any()))
+            heads.append(bool((sl.box_iou(sure[:, None], own.boxes) >= 0.5).any()))
         else:
-            smears.append(not found.labels)
-    return (
-        f"{sum(heads)} of {len(heads)} heads found, no box on {sum(smears)} of {len(smears)} smears"
-    )
+            smears.append(len(sure) == 0)
+    found, clear = (f"{sum(each)} of {len(each)}" for each in (heads, smears))
+    return f"{found} heads found, no box on {clear} smears"
 
 
 def memory(count, folder):

@@ -43,7 +43,7 @@ def large_objects(folder):
         margins = np.tile(box[2:] - box[:2], 2) * random.uniform(0, 0.5, 4) * [-1, -1, 1, 1]
         cut = (box + margins).clip(0, image.size * 2).round()
         images.append(folder / f"{path.stem}.png")
-        image.crop(cut).save(images[-1], compress_level=0)
+        image.crop(tuple(cut)).save(images[-1], compress_level=0)
         objects.append(([box - np.tile(cut[:2], 2)], ["object"]))
     return [[write_set(folder / f"half-{i}.csv", images[i::2], objects[i::2])] for i in (0, 1)]
 

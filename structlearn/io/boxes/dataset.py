@@ -112,9 +112,8 @@ def read_boxes(
     [[10.0, 5.0, 40.0, 30.0]]
     """
     source = Source(split, format, encoding)
-    return read_set(
-        path, None if label is None else [label], source, images, keep_difficult
-    ).unlabelled()
+    labels = None if label is None else [label]
+    return read_set(path, labels, source, images, keep_difficult).unlabelled()
 
 
 def read_objects(
@@ -145,9 +144,8 @@ def read_objects(
     ([[10.0, 5.0, 40.0, 30.0]], ['cat'])
     """
     source = Source(split, format, encoding, keep_empty=True)
-    return read_set(
-        path, [labels] if isinstance(labels, str) else labels, source, images, keep_difficult
-    )[:2]
+    wanted = [labels] if isinstance(labels, str) else labels
+    return read_set(path, wanted, source, images, keep_difficult)[:2]
 
 
 def read_set(
@@ -165,9 +163,8 @@ def read_set(
     counts = Counter(box.label for entry in entries for box in entry.boxes)
     if not (counts or (source.keep_empty and entries)):
         raise data.error("there are no boxes")
-    wanted = (
-        {*counts} if labels is None else {n for x in labels for n in _matching(data, counts, x)}
-    )
+    named = (name for label in labels or () for name in _matching(data, counts, label))
+    wanted = set(counts if labels is None else named)
     finder = ImageFinder(None if images is None else Path(images))
     found = _Collector(finder, labels, keep_difficult, source.keep_empty)
     for entry in entries:
@@ -216,17 +213,13 @@ class _Collector:
             if entry.size not in (None, size) and not entry.relative:
                 self._warnings["image of another size than the annotation states"] += 1
             targets = self._clipped(targets, scale, limits)
-            others = [
-                _placed(box, (np.array(box.corners) * scale).clip(0, limits)) for box in others
-            ]
-            others = [
-                box for box in others if min(np.subtract(box.corners[2:], box.corners[:2])) >= 1
-            ]
+            inside = (_corners(others) * scale).clip(0, limits)
+            visible = np.flatnonzero((inside[:, 2:] - inside[:, :2] >= 1).all(1))
+            others = [_placed(others[index], inside[index]) for index in visible]
         # An image whose only objects cannot be used is not empty.
         if not (targets or (is_empty and (others or not boxes))):
-            lacks = (
-                f"box{self._of_class}" if entry.annotated or not self._keep_empty else "annotation"
-            )
+            unknown = self._keep_empty and not entry.annotated
+            lacks = "annotation" if unknown else f"box{self._of_class}"
             self.left_out[f"image with no {lacks}"] += 1
             return
         self._warnings["image with more than one annotation"] += image in self.boxes

@@ -5,7 +5,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -46,7 +46,7 @@ from structlearn.tasks.imaging.store import FeatureStore
 _log = logging.getLogger(__name__)
 
 _BATCH_SIZE, _MAX_PASSES, _LEARNING_RATE = 4, 50, 0.01
-_TRIAL_IMAGES, _TRIAL_PASSES, _TRIAL_TOL = 600, 8, 0.15
+_TRIAL, _TRIAL_IMAGES = FrankWolfe(tol=0.15, max_passes=8, batch_size=_BATCH_SIZE), 600
 _HELD_OUT, _FEWEST_TO_HOLD_OUT = 3, 9  # one image in three, if nine show an object
 
 
@@ -157,15 +157,11 @@ class Detector(ImageEstimator):
         classes, truths, sizes = _training_truths(images, objects)
         solver = self._solver(len(images))
         with self._fitting(checkpoint, resume) as device, FeatureStore() as store:
-            model, count = (
-                self._new_model(classes, truths, sizes),
-                sum(len(t.boxes) for t in truths),
-            )
+            model = self._new_model(classes, truths, sizes)
+            count = sum(len(own.boxes) for own in truths)
             _log.info(self._understood or f"training on {count:,} boxes in {len(images):,} images")
-            looks = model.look(self._reading(images), device)
-            examples = [
-                make_example(model, own, store) for own in _stored(model, looks, truths, store)
-            ]
+            stored = _stored(model, model.look(self._reading(images), device), truths, store)
+            examples = [make_example(model, own, store) for own in stored]
             _report_ignored(count, sum(len(example.y) for example in examples))
             trial = self._trial(model, examples)
             examples = [make_example(model, aligned(trial, own.image), store) for own in examples]
@@ -263,7 +259,7 @@ class Detector(ImageEstimator):
     def _trial(self, model: SetModel, examples: list[Example]) -> SetModel:
         """A copy, fitted roughly to some images, whose confidences are fitted to some others.
 
-        It ignores the solver's settings, so that a fit may be resumed with other limits.
+        It ignores the solver's limits, so that a fit may be resumed with other limits.
         """
         order = np.random.default_rng(self.seed).permutation(len(examples))
         chosen = sorted((examples[i] for i in order[:_TRIAL_IMAGES]), key=lambda e: len(e.y))
@@ -273,12 +269,7 @@ class Detector(ImageEstimator):
         else:
             held_out = chosen
         trial = copy.deepcopy(model, {id(model.backbone): model.backbone})
-        limits: dict[str, Any] = {
-            "tol": _TRIAL_TOL,
-            "max_passes": _TRIAL_PASSES,
-            "batch_size": _BATCH_SIZE,
-        }
-        solver = FrankWolfe(self._c(len(chosen)), seed=self.seed, progress=self.progress, **limits)
+        solver = replace(_TRIAL, C=self._c(len(chosen)), seed=self.seed, progress=self.progress)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             self._train(partial(fit_examples, solver, trial, chosen), lambda: trial)
         found = [trial.find(own.image.load(), own.image.format) for own in held_out]

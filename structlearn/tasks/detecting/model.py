@@ -29,7 +29,7 @@ _CLASSES_AT_ONCE = 4
 # One penalty holds all weights, so these factors say how freely each kind may grow.
 _SHARED, _BIAS, _CONTEXT = 0.7, 5.0, 2.0
 _SAME_OBJECT = 0.49  # an IoU. Many windows meet at just 0.5, where rounding would decide
-_MISS = 2.0  # a false alarm costs 1
+_MISS = 2.0
 _LOWEST_SCORE = -2.0  # of a box that is reported
 _VOTERS_PER_BOX, _VOTE_TEMPERATURE = 50, 0.2
 
@@ -100,7 +100,7 @@ class SetModel(ImageModel):
             found[some] = (behind.where(near, -inf) / _VOTE_TEMPERATURE).softmax(1) @ boxes
         return Found(found.clamp(0, 1).cpu(), labels.cpu(), own.cpu())
 
-    def sets(self, scores: Tensor, boxes: Tensor) -> BoxSets:
+    def sets(self, scores: Tensor, boxes: Tensor, false_alarm: float = 1.0) -> BoxSets:
         """One row, of `scores` (N, K) for `boxes` (N, 4), with this model's limits and cost."""
         return BoxSets(
             scores[None],
@@ -110,6 +110,7 @@ class SetModel(ImageModel):
             max_boxes=self.max_boxes,
             min_iou=_SAME_OBJECT,
             miss=_MISS,
+            false_alarm=false_alarm,
             validate=False,
         )
 

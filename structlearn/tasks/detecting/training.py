@@ -17,6 +17,7 @@ from structlearn.tasks.detecting.model import Scorer, SetModel
 from structlearn.tasks.imaging.store import FeatureStore, Stored
 
 _LEAST_FIT = 0.4  # a true box that no window fits so well is ignored
+_FALSE_ALARM_IF_EMPTY = 1.5
 _ALIGNED_IOU, _IOU_WEIGHT = 0.6, 2.0
 # A dual solver keeps about ten vectors, as long as the weights, for each of its examples.
 _WEIGHTS_OF_ALL_GROUPS, _GROUPS = 4_000_000, (24, 400)
@@ -40,6 +41,11 @@ class Example(NamedTuple):
     image: TrainingImage
     y: Tensor  # (n, 2), as in `BoxSets`
     ignored: Stored  # the indices n · K + k of the windows that are neither targets nor mistakes
+
+    @property
+    def false_alarm(self) -> float:
+        """Its cost. That is the margin by which the background must score below 0."""
+        return 1.0 if len(self.image.truth.boxes) else _FALSE_ALARM_IF_EMPTY
 
 
 def make_example(model: SetModel, image: TrainingImage, store: FeatureStore) -> Example:
@@ -118,7 +124,7 @@ class _Sets(Structure):
         def one(example: Example, truth: Tensor, own: Tensor) -> Tensor:
             boxes = self._model.boxes(example.image.format)
             unread = boxes.new_zeros(()).expand(len(boxes), len(self._model.classes))
-            return self._model.sets(unread, boxes).cost(truth, own)
+            return self._model.sets(unread, boxes, example.false_alarm).cost(truth, own)
 
         return torch.stack([torch.cat(row).sum() for row in self._each(one, y_true, y)])
 
@@ -132,7 +138,7 @@ class _Sets(Structure):
         image = example.image
         scores = self._scorer.every(image.load(), image.format)
         scores.view(-1)[example.ignored.load(scores.device)] = -inf
-        sets = self._model.sets(scores, self._model.boxes(image.format))
+        sets = self._model.sets(scores, self._model.boxes(image.format), example.false_alarm)
         return sets.unbatch(
             sets.argmax() if y_true is None else sets.loss_augmented_argmax(y_true)
         )[0]

@@ -14,7 +14,7 @@ SIZES = (WINDOW / 256, 4.0)
 """The limits of a window's size. The smallest has a grid of 256×256 cells."""
 ASPECTS = (1 / 10, 10.0)
 """The limits of a window's width over its height."""
-SPANS = {6: 1 / 12, 4: 1 / 32, 3: 0.0}
+SPANS = {6: 1 / 20, 4: 1 / 40, 3: 0.0}
 """The cells along a side of a class's boxes, by the size of its smaller ones."""
 MAX_SHAPES, MAX_CELLS = 64, 150_000
 
@@ -111,5 +111,8 @@ def choose_limits(boxes: Sequence[Tensor], labels: Sequence[Tensor]) -> Tensor:
     most = torch.cat(worst, 1).numpy()
     usual = np.stack([np.quantile(most[:, every == k], _USUAL, 1) for k in range(classes)], 1)
     limits = np.maximum(usual, usual.transpose(0, 2, 1))
+    # Classes that share images may lie within each other, however rarely the boxes show that.
+    present = np.stack([np.bincount(own, minlength=classes) > 0 for own in labels])
+    limits[1][(present.T @ present) & ~np.eye(classes, dtype=bool)] = 1
     least = np.reshape(_LEAST_LIMITS, (2, 1, 1))
     return torch.from_numpy(limits.clip(least, np.reshape([_MOST_IOU, 1], (2, 1, 1)))).float()

@@ -38,7 +38,7 @@ def draw_boxes(
 def draw_labelled(
     image: Image.Image, boxes: NDArray[np.float64], labels: Sequence[Any], scores: Iterable[float]
 ) -> Image.Image:
-    """The image with `boxes` (k, 4), their classes and their scores. A class has one colour."""
+    """The image with `boxes` (k, 4), their classes and their scores. Colours go by class."""
     captions = [f"{label} {score:.2f}" for label, score in zip(labels, scores, strict=True)]
     colours = dict(zip(sorted({*labels}, key=str), cycle(_CLASSES), strict=False))
     return _outlined(image, boxes, captions, [colours[label] for label in labels])
