@@ -13,7 +13,8 @@ PHRASES = ["we O", "saw O", "\u200b O", "Ada B-PER", "New B-LOC,York I-LOC"]
 
 def write_encoder(family, folder):
     if family == "distilbert":
-        tokenizer = hf.BertTokenizer({piece: number for number, piece in enumerate(PIECES)})
+        vocabulary = {piece: number for number, piece in enumerate(PIECES)}
+        tokenizer = hf.BertTokenizer(vocabulary, do_lower_case=True)
         config = hf.DistilBertConfig(dim=32, hidden_dim=32, n_layers=1, n_heads=2)
     else:
         merges = [("Ġ", letter) for letter in "wsANY"]

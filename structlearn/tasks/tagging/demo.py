@@ -21,4 +21,5 @@ def train_demo_tagger() -> tuple[Tagger, int]:
     words, labels = (
         [[token.split("/")[side] for token in line] for line in lines] for side in (0, 1)
     )
-    return Tagger(tol=1e-3).fit(words, labels), len(lines)
+    # On so few sentences, the default solver would take longer to compile than this one to run.
+    return Tagger(solver="one-slack", tol=1e-2).fit(words, labels), len(lines)
