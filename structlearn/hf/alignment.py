@@ -39,7 +39,7 @@ def tokenize_and_align(
 
     >>> from transformers import BertTokenizer
     >>> tokenizer = BertTokenizer({"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "in": 3, "os": 4, "##lo": 5})
-    >>> batch = sl.hf.tokenize_and_align(tokenizer, [["in", "Oslo"]], [[0, 1]], ["O", "B-LOC"])
+    >>> batch = sl.hf.tokenize_and_align(tokenizer, [["in", "oslo"]], [[0, 1]], ["O", "B-LOC"])
     >>> batch.tokens(), batch["labels"]
     (['[CLS]', 'in', 'os', '##lo', '[SEP]'], [[-100, 0, 1, -100, -100]])
     """
