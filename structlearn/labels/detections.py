@@ -110,7 +110,7 @@ def match(
     """HIT, FALSE_ALARM or IGNORED for each of an image's `boxes` (k, 4)."""
 
     def alike(others: Sequence[Hashable]) -> NDArray[np.bool_]:
-        return np.array(labels, object)[:, None] == np.array(others, object)
+        return np.asarray(np.array(labels, object)[:, None] == np.array(others, object))
 
     ious = unchecked_iou(boxes[:, None], torch.as_tensor(truth.boxes)).numpy() * alike(truth.labels)
     inside = shared_area(boxes[:, None], torch.as_tensor(truth.ignored)) / area(boxes)[:, None]

@@ -94,5 +94,6 @@ def _threshold(chances: Tensor, true_boxes: int) -> float:
     """
     chances = chances.sort(descending=True).values
     f1 = 2 * chances.cumsum(0) / (torch.arange(len(chances)) + 1 + true_boxes)
-    peak, lowest = min(f1.max().item(), 1), chances[f1 >= f1.max() - _F1_FOR_RECALL][-1].item()
+    peak, following = min(f1.max().item(), 1), nn.functional.pad(chances[1:], (0, 1))
+    lowest = following[f1 >= f1.max() - _F1_FOR_RECALL][-1].item()
     return round(max(min(lowest, peak / 2), peak / 3, 0.01), 3)

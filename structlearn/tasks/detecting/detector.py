@@ -199,7 +199,7 @@ class Detector(ImageEstimator):
         images, least = as_list("images", images), self._least(min_confidence)
         truths, _ = _truths(images, objects)
         if labels is not None:
-            truths = [Objects(*_only(labels, *own[:2]), *own[2:]) for own in truths]
+            truths = [Objects._make(_only(labels, *own[:2]) + own[2:]) for own in truths]
         if unknown := {label for own in truths for label in own.labels} - {*self.classes_}:
             names, known = listing(map(repr, unknown), 10), listing(map(repr, self.classes_), 10)
             problem = f"the boxes of {names} count as missed, since the model knows only {known}"

@@ -71,7 +71,8 @@ def _fits(shapes: list[Shape], sizes: Tensor, aspects: Tensor, span: int) -> Ten
     shared = (size * stretch).minimum(sizes * stretches) * (size / stretch).minimum(
         sizes / stretches
     )
-    return shared / (size**2 + sizes**2 - shared) * (spans == span)
+    ious: Tensor = shared / (size**2 + sizes**2 - shared)
+    return ious * (spans == span)
 
 
 def _cover(fits: list[Tensor], cells: Tensor) -> list[int]:

@@ -273,7 +273,7 @@ def _truths(images: list[ImageLike], boxes: Any) -> tuple[list[Truth], list[tupl
     boxes, truths = as_list("boxes", boxes), []
     sizes = image_sizes(images, "boxes", boxes)
     for index, (own, size) in enumerate(zip(boxes, sizes, strict=True)):
-        name, ignored = f"boxes[{index}]", own.ignored if isinstance(own, TrueBoxes) else []
+        name, ignored = f"boxes[{index}]", own.ignored if isinstance(own, TrueBoxes) else ()
         if not len(targets := as_fractions(own, name, size)):
             remedy = "leave out images that do not show the object, or use a Detector"
             raise InputError(f"{name} is empty; {remedy}")
