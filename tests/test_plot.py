@@ -64,7 +64,8 @@ def test_names_stay_text(name):
     ax = CALLS[name]()
     ax.figure.canvas.draw()  # the first name would fail as a formula
     shown = ax.get_legend().get_texts() if ax.get_legend() else ax.get_xticklabels()[-3:]
-    assert texts(shown) == ODD
+    by_class = [f"{label} (AP 1.000)" for label in sorted(ODD)]
+    assert texts(shown) == (by_class if name == "precision_recall" else ODD)
     assert not any(text.get_parse_math() for text in shown)
 
 
