@@ -380,5 +380,6 @@ class PartStructure(Structure):
             faults = self._truth_faults(y)
         else:
             message = "the known labels of row {0} are forbidden: no output agrees with them"
+            message += "" if self.exact else ", or the inexact search found none"
             faults = [*self._known_faults(y), Fault(known == -inf, known, message)]
         return checked(losses, [*self._setting_faults(), *faults, *hidden, *more])

@@ -229,7 +229,7 @@ class Recurrence(PartStructure):
 
     def _underived(self, y: Tensor, name: str) -> list[Fault]:
         """The fault of a `y` (B, ...) that no derivation gives: one search among its parts."""
-        counts = [parts.to_dense() for parts in as_tuple(self.parts(y))]
+        counts = [parts.to_dense().long() for parts in as_tuple(self.parts(y))]
         among = self._with_scores([torch.where(parts > 0, 1.0, -inf) for parts in counts])
         scores, ends, name_of_rules, sizes = among._arguments()
         most = ops.derive(scores, ends, None, name_of_rules, sizes, 1, self.backend)[1][0]

@@ -160,3 +160,19 @@ def test_functions_may_be_inexact(bounded):
     assert result.certified == bounded
     assert 0 < result.dual <= optimum
     assert not bounded or optimum <= result.primal
+
+
+def test_a_finite_mask_does_not_loosen_the_bound_on_the_primal():
+    class Masked(nn.Linear):
+        def forward(self, xs):
+            unary = super().forward(torch.stack(xs)).index_fill(1, torch.tensor([0]), self.mask)
+            return sl.Graph(unary, torch.tensor([[0, 1]]), potts=1.0, method="messages")
+
+    xs, ys, primals = list(torch.randn(3, 2, 2)), list(torch.randint(3, (3, 2))), []
+    for mask in (0.0, -1e9):
+        torch.manual_seed(0)
+        model = Masked(2, 3)
+        model.mask = mask
+        with warnings.catch_warnings(action="ignore"):
+            primals.append(Gradient(max_passes=1).fit(model, xs, ys).primal)
+    assert primals[1] == approx(primals[0], rel=1e-4)

@@ -148,7 +148,7 @@ class Problem:
     def structure(self, batch: Batch) -> Structure:
         """The batch's scores at the model's weights."""
         s = run_model(self.model, self.take(batch))
-        return s._centred() if self._centre and isinstance(s, PartStructure) and s._derived else s
+        return _centred(s) if self._centre else s
 
     def query(self, batch: Batch, compute: Callable[[Structure, Tensor], _Answer]) -> _Answer:
         """`compute(structure, y_true)` at the model's weights."""
@@ -209,6 +209,7 @@ class Problem:
         return found
 
     def _ceilings(self, s: Structure, y: Tensor) -> Tensor:
+        s = _centred(s)  # or a mask of -1e9 would round the bound up by dozens
         try:
             bounds = s.upper_bound(y) if self.objective.loss == "hinge" else s.upper_bound()
         except NotSupportedError:
@@ -351,3 +352,7 @@ def _checked_weights(sample_weight: Any, count: int) -> Array:
     for index in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
         raise InputError(f"sample_weight[{index}] is {weights[index]}, but must be finite and ≥ 0")
     return weights
+
+
+def _centred(s: Structure) -> Structure:
+    return s._centred() if isinstance(s, PartStructure) and s._derived else s
