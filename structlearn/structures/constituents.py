@@ -104,11 +104,8 @@ class Constituents(Listed):
         """At [i, j], how many of the `counted` spans start at or before i, and end after j."""
         size, ones = self.scores.shape[1], counted.expand_as(places).int()
         table = ones.new_zeros(*places.shape[:-1], size * size).scatter_add(-1, places, ones)
-        begun = (
-            table.unflatten(-1, (size, size))
-            .cumsum(-1, dtype=ones.dtype)
-            .cumsum(-2, dtype=ones.dtype)
-        )
+        by_end = table.view(*places.shape[:-1], size, size).cumsum(-1, dtype=ones.dtype)
+        begun = by_end.cumsum(-2, dtype=ones.dtype)
         return begun[..., -1:] - begun
 
     def _allowed_by(self, y: Tensor) -> Sequence[Tensor]:
