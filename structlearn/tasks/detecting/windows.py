@@ -71,8 +71,8 @@ def _fits(shapes: list[Shape], sizes: Tensor, aspects: Tensor, span: int) -> Ten
     shared = (size * stretch).minimum(sizes * stretches) * (size / stretch).minimum(
         sizes / stretches
     )
-    ious: Tensor = shared / (size**2 + sizes**2 - shared)
-    return ious * (spans == span)
+    ious: Tensor = shared / (size**2 + sizes**2 - shared) * (spans == span)
+    return ious
 
 
 def _cover(fits: list[Tensor], cells: Tensor) -> list[int]:
