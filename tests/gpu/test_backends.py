@@ -43,8 +43,17 @@ def test_auto_follows_the_device(triton, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     assert run_kernel("chain", "search", "auto", torch.zeros(1)) == "numba"
     assert run_kernel("chain", "search", "auto", torch.zeros(1, device="meta")) == "torch"
-    found = [run_kernel(f, "search", "auto", ON_A_CARD) for f in ("chain", "boxes", "dependencies")]
+    found = [
+        run_kernel(f, "search", "auto", ON_A_CARD) for f in ("chain", "recurrence", "box_sets")
+    ]
     assert found == ["triton", "triton", "torch"]
+
+
+def test_without_triton_a_recurrence_goes_through_the_cpu(triton, monkeypatch):
+    triton.fault = CompileError("no ptxas")
+    monkeypatch.setattr(backends, "through_the_cpu", lambda family, *_: f"{family} on the CPU")
+    with pytest.warns(StructlearnWarning, match="no ptxas"):
+        assert run_kernel("recurrence", "search", "auto", ON_A_CARD) == "recurrence on the CPU"
 
 
 def test_auto_warns_once_and_a_named_back_end_raises(triton):
@@ -62,8 +71,8 @@ def test_a_named_back_end_refuses_what_it_cannot_run(monkeypatch):
         sl.Chain(torch.zeros(1, 2, 2), torch.zeros(2, 2), backend="triton").argmax()
     with pytest.raises(BackendError, match=r"runs on the CPU.*on cuda:0"):
         run_kernel("chain", "viterbi", "numba", ON_A_CARD)
-    with pytest.raises(BackendError, match="no kernels for dependencies"):
-        run_kernel("dependencies", "best_tree", "triton", ON_A_CARD)
+    with pytest.raises(BackendError, match="no kernels for box_sets"):
+        run_kernel("box_sets", "greedy", "triton", ON_A_CARD)
 
 
 class Failing:
