@@ -14,7 +14,7 @@ from structlearn.kernels.runtime.triton_tools import launch, tiles
 
 __all__ = ["log_partition", "pass_messages"]
 
-_TILE, _WARPS = 512, 4  # the scores that a program holds, and its warps
+_TILE = 128  # the scores that a warp holds. A program of one warp waits for no other
 
 
 def _turns(flat: Flat, counts: list[int]) -> Turns:
@@ -26,7 +26,8 @@ def _turns(flat: Flat, counts: list[int]) -> Turns:
     incidence = starts, slots, turns, slots // (2 * flat.run)
     nodes = flat.colours.argsort(stable=True).split(counts)
     labels = max(triton.next_power_of_2(num_labels), 2)
-    tile = {"NODES": max(_TILE // labels, 1), "LABELS": labels, "num_warps": _WARPS}
+    warps = min(tiles(labels, _TILE), 8)
+    tile = {"NODES": max(_TILE // labels, 1), "LABELS": labels, "num_warps": warps}
 
     def send(g: Flat, colour: int, direction: int, boost: float, terms: Tensor) -> None:
         grid = (tiles(counts[colour], tile["NODES"]),)

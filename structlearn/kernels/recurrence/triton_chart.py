@@ -53,13 +53,19 @@ def _weight(score: Block, top: Block, dtype: tl.constexpr) -> Block:
 
 @helper
 def _open_tile(plan: Group, tile: Scalar, ITEMS: tl.constexpr) -> Group:
-    """A tile's items as a column, which are real, where their ways begin and end, and the most."""
+    """A tile's items as a column, which of them are real, and where their ways begin and end."""
     tiles, count, starts = plan
     at = tiles + 2 * tl.minimum(tl.maximum(tile, 0), count - 1)
     item = tl.load(at) + tl.arange(0, ITEMS)[:, None]
     real = item < tl.load(at + 2)
     first, last = tl.load(starts + item, real, 0), tl.load(starts + item + 1, real, 0)
-    return item, real, first, last, tl.load(at + 1)
+    return item, real, first, last
+
+
+@helper
+def _most_ways(plan: Group, tile: Scalar) -> Scalar:
+    """Not fetched ahead: Triton 3.6 freezes a loop's variable that only bounds an inner loop."""
+    return tl.load(plan[0] + 2 * tile + 1)
 
 
 @helper
@@ -75,10 +81,10 @@ def _inside(
     chart, items, tops, totals = room
     following = _open_tile(plan, 0, ITEMS)
     for tile in range(plan[1]):
-        item, real, first, last, most = following
+        item, real, first, last = following
         following = _open_tile(plan, tile + 1, ITEMS)  # these loads wait for no barrier
         top, total = tl.full((ITEMS, 1), -INF, tl.float64), tl.zeros((ITEMS, 1), tl.float64)
-        for offset in range(0, most, WAYS):
+        for offset in range(0, _most_ways(plan, tile), WAYS):
             way = first + offset + tl.arange(0, WAYS)
             scores = read_ways(chart, factors, way, way < last)[0]
             higher = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
@@ -110,11 +116,11 @@ def _outside(
     mass, of_items = counts
     following = _open_tile(plan, plan[1] - 1, ITEMS)
     for tile in range(plan[1] - 1, -1, -1):
-        item, real, first, last, most = following
+        item, real, first, last = following
         following = _open_tile(plan, tile - 1, ITEMS)
         top, total = tl.load(tops + item, real, 0.0), tl.load(totals + item, real, 1.0)
         share = tl.load(of_items + item, real, 0, cache_modifier=".cg").to(tl.float64) / total
-        for offset in range(0, most, WAYS):
+        for offset in range(0, _most_ways(plan, tile), WAYS):
             way = first + offset + tl.arange(0, WAYS)
             scores, cells = read_ways(chart, factors, way, way < last)
             flow = (share * _weight(scores, top, dtype) + 0.5).to(tl.int64)
