@@ -127,6 +127,11 @@ def structures():
     yield sl.Chain(torch.randn(2, 3, 3, requires_grad=True), torch.randn(2, 2, 3, 3))
     for projective in (False, True):
         yield sl.Dependencies(torch.randn(2, 4, 4, requires_grad=True), projective=projective)
+    scores = torch.randn(2, 3, 3, requires_grad=True)
+    yield sl.Alignment(scores)
+    yield sl.Graph(scores, torch.tensor([[0, 1], [1, 2]]), torch.randn(3, 3))
+    yield sl.Matching(scores)
+    yield sl.BoxSets(scores, torch.tensor([[0, 0, 2, 2], [1, 0, 3, 2], [5, 0, 6, 2]]))
 
 
 def registered_ops():
@@ -142,16 +147,16 @@ def test_opcheck_passes_on_every_op():
     for s in structures():
         with Recorder() as recorder:
             y = s.argmax()
-            answers(s, y)[0].backward()
             s.loss_augmented_argmax(y)
+            with suppress(sl.errors.NotSupportedError):
+                answers(s, y)[0].backward()
             for search in (s.sample, s.topk):
                 with suppress(sl.errors.NotSupportedError):
                     search(2)
-            with torch.no_grad():
-                s.log_partition(), sl.perceptron_loss(s, y)
+            with torch.no_grad(), suppress(sl.errors.NotSupportedError):
+                sl.perceptron_loss(s, y), s.log_partition()
         for (op, _), arguments in recorder.calls.items():
-            # Only a value op, which returns several tensors, has a derivative.
-            is_value_op = len(op._schema.returns) > 1
+            is_value_op = "need_gradients" in str(op._schema)  # no other has a derivative
             scores = len(op._schema.returns) - 1 if is_value_op else 0
             arguments = list(
                 pytree.tree_map_only(torch.Tensor, lambda a: a.detach().clone(), arguments)

@@ -103,7 +103,7 @@ def choose_limits(boxes: Sequence[Tensor], labels: Sequence[Tensor]) -> Tensor:
     Args:
         boxes, labels: each image's, (n, 4) and (n,).
     """
-    worst, every = [], torch.cat([*labels])
+    worst, every = [], torch.cat([*labels]).numpy()  # NumPy takes a tensor of one bool for a 1
     classes = int(every.max()) + 1
     for own, theirs in zip(boxes, labels, strict=True):  # each box's most, with each class
         pairs = torch.stack(overlaps(own[:, None], own)) * ~torch.eye(len(own), dtype=torch.bool)
