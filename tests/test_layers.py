@@ -2,6 +2,8 @@
 
 import ast
 import pkgutil
+import subprocess
+import sys
 from pathlib import Path
 
 import structlearn
@@ -59,3 +61,12 @@ def test_imports_go_only_downwards():
 def test_every_module_has_a_layer():
     modules = {module.name for module in pkgutil.iter_modules(structlearn.__path__)}
     assert modules <= DEPTH.keys()
+
+
+def test_no_public_name_imports_torchs_compiler_or_scipys_solvers():
+    """Each would add seconds to every command."""
+    code = (
+        "import sys; from structlearn import *; "
+        "assert not {'torch._dynamo', 'scipy.optimize'} & {*sys.modules}"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

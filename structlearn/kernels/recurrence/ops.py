@@ -48,6 +48,9 @@ def draw_uniforms(
     return scores.new_empty(shape, dtype=torch.float64).uniform_(generator=generator)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator,unused-ignore]
 def _most_steps(name: str, sizes: Sequence[int]) -> int:
     return table_of(name, sizes).steps
+
+
+# As `torch.compiler.assume_constant_result` does, but that imports the compiler, for three seconds.
+vars(_most_steps)["_dynamo_marked_constant"] = True
