@@ -31,7 +31,7 @@ TESTS = {
     "cuda": "tests/gpu -m cuda -n auto --maxprocesses 12 --dist worksteal",
     "cpu": "tests/conformance/test_chain.py -k numba",
 }
-TESTS_END, TIMINGS_END = 240, 370  # seconds into the run; the training steps get the rest
+TESTS_END, TIMINGS_END = 240, 310  # seconds into the run; the training steps get the rest
 
 
 def run_tests(device, deadline):
