@@ -31,7 +31,8 @@ TESTS = {
     "cuda": "tests/gpu -m cuda -n auto --maxprocesses 12 --dist worksteal",
     "cpu": "tests/conformance/test_chain.py -k numba",
 }
-TESTS_END, TIMINGS_END = 240, 310  # seconds into the run; the training steps get the rest
+TESTS_END = 240  # seconds into the run
+RESERVE = 20  # seconds, for the last timing and the captured step
 
 
 def run_tests(device, deadline):
@@ -132,21 +133,24 @@ def describe(device):
     }
 
 
-def run(device, small):
+def run(device, small, seconds):
+    """Yields the result so far, after each part."""
     began, plan = time.monotonic(), oracles.SMALL_SIZES if small else oracles.SIZES
     size = plan[oracles.ChainProblem][0]
     timings = oracles.Timings(sorted({"cpu", device}), seconds=0 if small else 0.1)
     checks = {
         "conformance": lambda: run_tests(device, began + TESTS_END),
-        "benchmark": lambda: timings.measure_all(plan, began + TIMINGS_END),
         "compiled step": lambda: compiled_step(size, device),
+        "benchmark": lambda: timings.measure_all(plan, began + seconds - RESERVE),
     }
     if device == "cuda":  # last, since a capture that fails can leave the card unusable
         checks["captured step"] = lambda: captured_step(size, device)
     result = describe(device)
     result["centres"] = [dict(zip(k.axes, plan[k][0], strict=True)) for k in plan]
-    result["checks"] = {name: attempt(name, check) for name, check in checks.items()}
-    return result | {"seconds": time.monotonic() - began, "timings": list(timings.rows.values())}
+    result["checks"] = {name: {"passed": False, "error": "it did not end"} for name in checks}
+    for name, check in checks.items():
+        result["checks"][name] = attempt(name, check)
+        yield result | {"seconds": time.monotonic() - began, "timings": list(timings.rows.values())}
 
 
 def main(argv=None):
@@ -154,15 +158,18 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, help="a folder: benchmarks/cards, or build if small")
     parser.add_argument("--sizes", choices=["small", "full"], help="by default, full on a card")
+    parser.add_argument(
+        "--minutes", type=float, default=8, help="sizes that come later are left out"
+    )
     arguments = parser.parse_args(argv)
     small = arguments.sizes == "small" if arguments.sizes else device == "cpu"
     folder = arguments.out or (Path("build") if small or device == "cpu" else card_report.CARDS)
     folder.mkdir(parents=True, exist_ok=True)
     warnings.filterwarnings("ignore", module="torch")
 
-    result = run(device, small)
-    path = folder / (re.sub(r"\W+", "-", result["card"] or "cpu").lower() + ".json")
-    path.write_text(json.dumps(result, indent=1) + "\n")
+    for result in run(device, small, 60 * arguments.minutes):
+        path = folder / (re.sub(r"\W+", "-", result["card"] or "cpu").lower() + ".json")
+        path.write_text(json.dumps(result, indent=1) + "\n")
     print(f"\n{card_report.details(result)}\n\n{card_report.summary([result])}\n\nWrote {path}")
     return 0 if all(check["passed"] for check in result["checks"].values()) else 1
 

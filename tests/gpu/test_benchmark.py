@@ -42,6 +42,18 @@ def test_a_failed_check_is_written_down_and_fails_the_command(tmp_path, monkeypa
     assert "| benchmark | FAILED |" in card_report.summary([result])
 
 
+def test_an_interrupted_run_keeps_the_parts_that_ended(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(card, "run_tests", lambda *_: {"summary": "1 passed"})
+    monkeypatch.setattr(card, "compiled_step", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        card.main(["--out", str(tmp_path)])
+    (result,) = card_report.read(tmp_path.iterdir())
+    assert [name for name, check in result["checks"].items() if check["passed"]] == ["conformance"]
+
+
 def test_tests_that_run_out_of_time_do_not_pass():
     with pytest.raises(AssertionError, match="ran out of time"):
         card.run_tests("cpu", time.monotonic())
