@@ -134,7 +134,7 @@ def plot(results, path):
 
 def page_for(results):
     """docs/gpu.md with these results."""
-    section = "No card has run it yet."
+    section = "No card has run the whole command yet."
     if results:
         section = f"{summary(results)}\n\n![Time against each size]({PICTURE.name})"
     return SECTION.sub(lambda _: section, PAGE.read_text("utf-8"))
