@@ -160,6 +160,7 @@ def _joined(ys: Sequence[Tensor]) -> Tensor:
 def _near(windows: Tensor, boxes: Tensor) -> Tensor:
     """The indices of the `windows` (N, 4) that may stand in for a box. 0 is always one."""
     near = torch.arange(len(windows)) == 0
+    windows = windows.T.contiguous().T  # each coordinate in one run, for vector instructions
     for box in boxes:
         near |= unchecked_iou(windows, box) >= _LEAST_FIT
     return near.nonzero()[:, 0]

@@ -18,7 +18,7 @@ CHANNELS = 36
 MIRRORED = [*((9 - d) % 18 for d in range(18)), *(18 + -o % 9 for o in range(9)), *range(27, 36)]
 """The channel that each channel becomes when left and right change places."""
 
-_DIRECTIONS = 18
+_DIRECTIONS, _CONTRASTS = 18, 6
 _CLIP = 0.2  # keeps one strong edge from outweighing a cell
 
 
@@ -30,7 +30,11 @@ def as_pixels(image: Image.Image) -> Tensor:
 def pixel_channels(pixels: Tensor) -> Tensor:
     """What cells average: bytes (B, 3, H, W) to 18 directions and 6 contrasts, (B, 24, H, W)."""
     colours = pixels.float() / 255
-    return torch.cat([_gradients(colours), _contrasts(colours)], 1)
+    channels = colours.new_zeros(len(colours), _DIRECTIONS + _CONTRASTS, *colours.shape[2:])
+    channels[:, _DIRECTIONS:] = _contrasts(colours)
+    for direction, share in _gradients(colours):
+        channels.scatter_(1, direction.long(), share)
+    return channels
 
 
 def cell_features(channels: Tensor, rows: int, columns: int, border: int = 1) -> Tensor:
@@ -58,8 +62,8 @@ def _corners(grid: Tensor) -> list[Tensor]:
     return [grid[..., :-1, :-1], grid[..., :-1, 1:], grid[..., 1:, :-1], grid[..., 1:, 1:]]
 
 
-def _gradients(colours: Tensor) -> Tensor:
-    """The strongest colour's gradient, shared between its two nearest directions."""
+def _gradients(colours: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The two directions nearest the strongest colour's gradient, each with its share of that."""
     padded = pad(colours.sqrt(), (1, 1, 1, 1), mode="replicate")
     dx = padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
     dy = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1]
@@ -67,9 +71,9 @@ def _gradients(colours: Tensor) -> Tensor:
     angle = dy.gather(1, strongest).atan2(dx.gather(1, strongest)) * (_DIRECTIONS / math.tau)
     below, length = angle.floor(), square.sqrt()
     above_share = (angle - below) * length
-    histogram = colours.new_zeros(len(colours), _DIRECTIONS, *colours.shape[2:])
-    histogram.scatter_(1, below.long() % _DIRECTIONS, length - above_share)
-    return histogram.scatter_(1, (below.long() + 1) % _DIRECTIONS, above_share)
+    # A remainder would take several times as long.
+    below, above = (each + _DIRECTIONS * (each < 0) for each in (below, below + 1))
+    return [(below, length - above_share), (above, above_share)]
 
 
 def _contrasts(colours: Tensor) -> Tensor:
@@ -77,7 +81,7 @@ def _contrasts(colours: Tensor) -> Tensor:
     red, green, blue = (colours - colours.mean((2, 3), keepdim=True)).unbind(1)
     opponents = torch.stack([(red + green + blue) / 3, red - green, (red + green) / 2 - blue], 1)
     opponents /= opponents.square().mean((2, 3), keepdim=True).sqrt() + 0.02
-    return torch.cat([opponents, -opponents], 1).clamp(0, 3)
+    return torch.cat([opponents, -opponents], 1).clamp_(0, 3)
 
 
 @lru_cache(maxsize=1024)
