@@ -75,3 +75,11 @@ def test_a_set_may_have_no_box_or_no_class(tmp_path):
     assert read(writers.write_voc(tmp_path / "none", {"b.png": []})) == {"b.png": []}
     path = writers.write_dlib(tmp_path, {"a.png": [("", 1, 2, 30, 40)]})
     assert read(path) == {"a.png": [("object", 1, 2, 30, 40)]}
+
+
+def test_a_coco_image_whose_width_is_nan_is_not_its_own_duplicate(tmp_path):
+    path = writers.write_coco(tmp_path, SET)
+    content = json.loads(path.read_text())
+    content["images"][0]["width"] = float("nan")
+    path.write_text(json.dumps(content))
+    assert read(path) == SET

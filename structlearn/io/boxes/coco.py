@@ -73,6 +73,7 @@ def by_id(path: Path, content: Record, name: str) -> dict[str, tuple[Place, Reco
     for place, record in records(Place(path), content.get(name), name):
         key = as_text(require(place, record, "id"))
         first_place, first = found.setdefault(key, (place, record))
-        if any(first.get(k) != record.get(k) for k in ("name", "filename", "width", "height")):
+        fields = "name", "filename", "width", "height"
+        if first is not record and any(first.get(k) != record.get(k) for k in fields):
             raise place.error(f"its id, {key:.40}, is also that of {first_place.part}")
     return found
