@@ -4,7 +4,7 @@ from math import expm1, log
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import softplus
 
 from structlearn.errors import InputError
 from structlearn.kernels.backends import Backend, check_backend
@@ -88,13 +88,10 @@ class GridLayer(nn.Module):
             check_argument("features", features, "floats", scores, "scores", wanted)
             assert features is not None
             seen = features if mask is None else features.where(mask[:, None].bool(), 0)
-            right, down = (
-                (seen.diff(dim=axis).abs() * weight[:, None, None]).sum(1)
-                for axis, weight in zip((3, 2), self.weight, strict=True)
-            )
-            right = pad(right, (0, cells[1] - right.shape[2]))
-            down = pad(down, (0, 0, 0, cells[0] - down.shape[1]))
-            rewards = rewards + torch.stack([right, down], 1)
+            right = seen.diff(dim=3, append=seen[..., -1:])
+            down = seen.diff(dim=2, append=seen[:, :, -1:])
+            steps = torch.stack([right, down], 1).abs()
+            rewards = rewards + (steps * self.weight[..., None, None]).sum(2)
         elif features is not None:
             raise InputError("this layer takes no features: build it with channels=C")
         return Grid(
