@@ -71,7 +71,6 @@ def _gradients(colours: Tensor) -> list[tuple[Tensor, Tensor]]:
     angle = dy.gather(1, strongest).atan2(dx.gather(1, strongest)) * (_DIRECTIONS / math.tau)
     below, length = angle.floor(), square.sqrt()
     above_share = (angle - below) * length
-    # A remainder would take several times as long.
     below, above = (each + _DIRECTIONS * (each < 0) for each in (below, below + 1))
     return [(below, length - above_share), (above, above_share)]
 

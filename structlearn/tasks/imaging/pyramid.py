@@ -67,7 +67,7 @@ class Level(NamedTuple):
 
         Each cell is multiplied by each template cell, and shifts of the products are summed.
         """
-        stacked = templates.movedim(1, 3).flatten(0, 2)  # one product is faster than K
+        stacked = templates.movedim(1, 3).flatten(0, 2)
         products = stacked @ features[:, self.cells].to(templates.dtype)
         count, cells, width = len(templates), products.shape[1], self.columns + TEMPLATE - 1
         # Sums run on past the ends of the rows, since one long run is faster than many short ones.
