@@ -215,9 +215,8 @@ def _by_class(weights: Tensor) -> Tensor:
 
 def _dot(features: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     """Σ features[m] · weights[labels[m]]."""
-    members = labels == torch.arange(len(weights), device=labels.device)[:, None]
-    sums = members.to(weights.dtype) @ features.flatten(1).to(weights.dtype)
-    return (sums * weights.flatten(1)).sum()
+    sums = torch.zeros_like(weights).index_add_(0, labels, features.to(weights.dtype))
+    return (sums * weights).sum()
 
 
 def _bins(starts: Tensor, ends: Tensor, cells: int) -> Tensor:

@@ -67,9 +67,8 @@ class Level(NamedTuple):
 
         Each cell is multiplied by each template cell, and shifts of the products are summed.
         """
-        stacked = templates.movedim(1, 3).flatten(0, 2)
-        products = stacked @ features[:, self.cells].to(templates.dtype)
-        count, cells, width = len(templates), products.shape[1], self.columns + TEMPLATE - 1
+        products = templates.flatten(2).mT @ features[:, self.cells].to(templates.dtype)
+        count, cells, width = len(templates), products.shape[2], self.columns + TEMPLATE - 1
         # Sums run on past the ends of the rows, since one long run is faster than many short ones.
         shape = count, TEMPLATE, TEMPLATE, (self.rows - 1) * width + self.columns
         strides = TEMPLATE**2 * cells, TEMPLATE * cells + width, cells + 1, 1
