@@ -24,6 +24,7 @@ MOST_BOXES = 5000
 """The highest `max_boxes`."""
 
 _BORDER = 3  # cells around the image, so that windows reach objects that its edge cuts
+_CELL_PIXELS = 4, 11  # large windows keep their fine texture, and the many small ones cost little
 _BINS = 5  # along a side of a box's 3×3 and their border, in each of which a backbone is averaged
 _CLASSES_AT_ONCE = 4
 # One penalty holds all weights, so these factors say how freely each kind may grow.
@@ -71,7 +72,8 @@ class SetModel(ImageModel):
         channels: int = 0,
     ) -> None:
         super().__init__(backbone)
-        self.classes, self.pyramid, count = [*classes], Pyramid((*shapes,), _BORDER), len(classes)
+        self.classes, count = [*classes], len(classes)
+        self.pyramid = Pyramid((*shapes,), _BORDER, _CELL_PIXELS)
         self.max_boxes, self.mirror, self.confidence = max_boxes, mirror, Confidence(count)
         self.register_buffer("uses", uses)
         self.register_buffer("limits", limits)

@@ -20,7 +20,7 @@ MAX_SHAPES, MAX_CELLS = 64, 150_000
 
 _SIZE_STEP, _ASPECT_STEP = 2 ** (1 / 3), 1.25
 _USELESS_IOU, _USEFUL_IOU = 0.4, 0.65
-_LEAST_WORTH = 2e-4  # of a shape: the mean IoU that it adds, over the side of its grid
+_LEAST_WORTH = 1e-4  # of a shape: the mean IoU that it adds, over the side of its grid
 _BOXES_READ = 8000  # shared among the classes
 _LEAST_LIMITS, _MOST_IOU = (0.3, 0.7), 0.7
 _USUAL = 0.98  # the share of true boxes that the overlap limits allow

@@ -26,7 +26,7 @@ WINDOW = 6
 TEMPLATE = WINDOW + 2
 """A template also sees a cell of context all round."""
 
-_CELL = 6  # pixels along a side of a cell
+_SIDE = 320  # pixels to which an image is scaled, as far as the limits on a cell allow
 _FORMATS_PER_OCTAVE = 16  # images whose aspect ratios round alike share their windows
 _LONGEST_IMAGE = 16  # times its breadth; a longer one is squeezed
 _CARD_CELLS = 400_000  # in a batch. Each takes about 8 kB while its features are computed
@@ -99,6 +99,7 @@ class Pyramid(NamedTuple):
 
     shapes: tuple[Shape, ...]  # those of one size are together
     border: int = 1
+    cell_pixels: tuple[int, int] = (6, 6)  # the fewest and the most along a side of a cell
 
     def layout(self, format: int, device: torch.device) -> Layout:
         """The windows of an image of this `image_format`."""
@@ -112,8 +113,11 @@ class Pyramid(NamedTuple):
     def shrink(self, image: Image.Image) -> Pixels:
         """What `extract` takes."""
         format, sizes = image_format(*image.size), dict.fromkeys(s.size for s in self.shapes)
-        grids = [Shape(size, 1).grid(format) for size in sizes]
-        sides = [(columns * _CELL, rows * _CELL) for rows, columns in grids]
+        (fewest, most), sides = self.cell_pixels, []
+        for size in sizes:
+            rows, columns = Shape(size, 1).grid(format)
+            cell = min(max(round(_SIDE * size / WINDOW), fewest), most)
+            sides.append((columns * cell, rows * cell))
         scaled = (image.resize(s, Image.Resampling.BILINEAR, reducing_gap=3) for s in sides)
         return format, list(map(as_pixels, scaled))
 
