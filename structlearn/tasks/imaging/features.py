@@ -19,6 +19,7 @@ MIRRORED = [*((9 - d) % 18 for d in range(18)), *(18 + -o % 9 for o in range(9))
 """The channel that each channel becomes when left and right change places."""
 
 _DIRECTIONS, _CONTRASTS = 18, 6
+_BAND = 16  # cells
 _CLIP = 0.2  # keeps one strong edge from outweighing a cell
 
 
@@ -40,7 +41,8 @@ def pixel_channels(pixels: Tensor) -> Tensor:
 def cell_features(channels: Tensor, rows: int, columns: int, border: int = 1) -> Tensor:
     """`pixel_channels` on a grid, in a border: (B, CHANNELS, rows+2·border, columns+2·border)."""
     height, width = channels.shape[2:]
-    across = channels @ _averaging(width, columns, channels.device).T
+    bands = _bands(width, columns, channels.device)
+    across = torch.cat([channels[..., reach] @ weights for reach, weights in bands], 3)
     cells = _averaging(height, rows, channels.device) @ across
     directions, contrasts = cells[:, :_DIRECTIONS], cells[:, _DIRECTIONS:]
     orientations = directions[:, :9] + directions[:, 9:]
@@ -89,3 +91,13 @@ def _averaging(pixels: int, cells: int, device: torch.device) -> Tensor:
     places = (torch.arange(pixels, device=device).float() + 0.5) * cells / pixels - 0.5
     weights = (1 - (places - torch.arange(cells, device=device)[:, None]).abs()).clamp(min=0)
     return weights / weights.sum(1, keepdim=True)
+
+
+@lru_cache(maxsize=1024)
+def _bands(pixels: int, cells: int, device: torch.device) -> list[tuple[slice, Tensor]]:
+    """`_averaging` without most of its zeros: the pixels that some cells reach, and weights."""
+    bands = []
+    for weights in _averaging(pixels, cells, torch.device("cpu")).split(_BAND):
+        first, last = weights.any(0).nonzero()[[0, -1], 0].tolist()
+        bands.append((slice(first, last + 1), weights.T[first : last + 1].contiguous().to(device)))
+    return bands
