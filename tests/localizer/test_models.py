@@ -9,7 +9,7 @@ from torch.nn.functional import conv2d, interpolate
 import structlearn as sl
 from structlearn.tasks.imaging.backbone import Backbone
 from structlearn.tasks.imaging.features import MIRRORED, as_pixels, cell_features, pixel_channels
-from structlearn.tasks.imaging.pyramid import image_format
+from structlearn.tasks.imaging.pyramid import Pyramid, Shape, image_format
 from structlearn.tasks.imaging.store import FeatureStore
 from structlearn.tasks.localizing.cells import CellModel
 from structlearn.tasks.localizing.model import Truth
@@ -40,6 +40,20 @@ def examples(model, boxes, store, ignored=TWO_BOXES[:0]):
 
 def test_mirroring_the_image_permutes_the_features():
     torch.testing.assert_close(features(ImageOps.mirror(IMAGE)), features(IMAGE)[MIRRORED].flip(2))
+
+
+@pytest.mark.parametrize("columns", [5, 16, 17, 50])
+def test_cells_average_their_pixels_as_antialiased_scaling_does(columns):
+    channels = torch.rand(2, 24, 40, 211)
+    contrasts = cell_features(channels, 7, columns)[:, 29:35, 1:-1, 1:-1]
+    scaled = interpolate(channels[:, 18:], (7, columns), mode="bilinear", antialias=True)
+    torch.testing.assert_close(contrasts, 0.3 * scaled)
+
+
+def test_an_image_is_scaled_to_320_pixels_within_the_limits_on_a_cell():
+    shapes = tuple(Shape(6 / cells, 1.0) for cells in (10, 40, 100))
+    _, scaled = Pyramid(shapes, cell_pixels=(4, 11)).shrink(Image.new("RGB", (50, 50)))
+    assert [each.shape[1:] for each in scaled] == [(110, 110), (320, 320), (400, 400)]
 
 
 @pytest.mark.parametrize("direction", [0, 3, 9, 13])
